@@ -1,0 +1,59 @@
+"""Products that take the mean, minimum or maximum of each row's terms instead of their sum."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from sparsemod.kernels import autograd
+from sparsemod.kernels.compute import HALF_DTYPES
+from sparsemod.pattern import Pattern
+
+
+def reduce_matmul(pattern: Pattern, values: Tensor, x: Tensor, reduce: str) -> Tensor:
+    """``A @ x`` with `reduce` over each row's stored entries, for `x` of shape ``(..., N, K)``.
+
+    An empty row gives 0, the mean of integers is truncated, a tie goes to the first entry, and
+    NaN wins over any number.
+    """
+    if reduce == "mean":
+        return _mean(pattern, values, x)
+    if reduce in ("min", "max"):
+        return _extreme(pattern, values, x, reduce == "max")
+    raise ValueError(f"`reduce` must be 'mean', 'min' or 'max' here, but got {reduce!r}.")
+
+
+def _mean(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
+    dtype = x.dtype
+    is_integer = not (dtype.is_floating_point or dtype.is_complex)
+    if is_integer or dtype in HALF_DTYPES:  # The sum may overflow where the mean does not.
+        wide = torch.int64 if is_integer else torch.float32
+        values, x = values.to(wide), x.to(wide)
+    if autograd.is_traced(values, x):
+        counts = _counts(pattern)
+    else:
+        counts = pattern.cached("counts", lambda: _counts(pattern))
+    total = autograd.product(pattern, values, x, -2, False)
+    return total.div_(counts, rounding_mode="trunc" if is_integer else None).to(dtype)
+
+
+def _counts(pattern: Pattern) -> Tensor:
+    """A column with the number of entries in each row, and 1 for none."""
+    rows = pattern.indices[0]
+    bounds = torch.arange(pattern.shape[0] + 1, dtype=rows.dtype, device=rows.device)
+    return torch.searchsorted(rows, bounds).diff().clamp(min=1)[:, None]
+
+
+def _extreme(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> Tensor:
+    is_plain = not (autograd.is_transformed() or autograd.is_traced(values, x))
+    best, winners = autograd.extremes(pattern, values, x, largest)
+    if is_plain and not autograd.needs_grad(values, x):
+        return best
+    if not pattern.nnz:
+        return autograd.product(pattern, values, x, -2, False)
+    # Multiplying the winners again leaves every kind of derivative to PyTorch.
+    empty = winners[..., :1] == pattern.nnz
+    entries = winners.clamp(max=pattern.nnz - 1).flatten()
+    columns = pattern.indices[1].long().gather(0, entries).view(winners.shape)
+    weights = values.gather(0, entries).view(winners.shape)
+    return weights.masked_fill(empty, 0) * x.gather(-2, columns).masked_fill(empty, 0)
