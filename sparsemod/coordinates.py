@@ -79,3 +79,12 @@ def sort_keys(indices: Tensor, shape: Sequence[int]) -> Tensor:
 def is_ordered(keys: Tensor) -> bool:
     """Whether the entries with these keys are sorted and free of duplicates."""
     return not (keys[1:] <= keys[:-1]).any()
+
+
+def join(keys: Tensor, sorted_keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Every pair ``(i, j)`` with ``keys[i] == sorted_keys[j]``, ordered by i and then j."""
+    first = torch.searchsorted(sorted_keys, keys)
+    counts = torch.searchsorted(sorted_keys, keys, right=True) - first
+    left = torch.repeat_interleave(counts)
+    shift = first - (counts.cumsum(0) - counts)
+    return left, torch.arange(len(left), device=keys.device) + shift[left]

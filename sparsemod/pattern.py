@@ -57,6 +57,8 @@ class Pattern:
         shape: The whole shape, trailing dense dimensions included.
     """
 
+    is_known = True
+
     def __init__(self, indices: Tensor, shape: Sequence[int], family: _Family | None = None):
         while torch._C._functorch.is_gradtrackingtensor(indices):
             indices = torch._C._functorch.get_unwrapped(indices)
@@ -101,6 +103,10 @@ class Pattern:
 
     def describe(self) -> str:
         return f"shape {tuple(self.shape)} with {self.nnz} entries"
+
+    def copy_of_indices(self) -> Tensor:
+        """The indices to store or send. Their receiver may move them or write into them."""
+        return self.indices.clone()
 
     def digest(self) -> bytes:
         """SHA-256 of the dimension counts, the shape and the indices, all little-endian."""
@@ -192,6 +198,8 @@ class Pattern:
 class UnknownPattern(Pattern):
     """The pattern of a tensor that was built on the meta device: a shape, and no indices."""
 
+    is_known = False
+
     def __init__(self, shape: Sequence[int], sparse_dim: int, nnz: int) -> None:
         self.shape, self.sparse_dim, self.nnz = torch.Size(shape), sparse_dim, nnz
         self.device = torch.device("meta")
@@ -206,6 +214,10 @@ class UnknownPattern(Pattern):
 
     def to(self, device: torch.device) -> Pattern:
         return self
+
+    def copy_of_indices(self) -> Tensor:
+        shape = self.sparse_dim, self.nnz
+        return torch.empty(shape, dtype=index_dtype(*self.shape), device="meta")
 
 
 def coalesce(indices: Tensor, values: Tensor, shape: Sequence[int]) -> tuple[Tensor, Pattern]:

@@ -1,0 +1,161 @@
+"""Add, subtract, multiply and divide, out of place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from sparsemod import formats
+from sparsemod.ops.elementwise import fills_zeros
+from sparsemod.ops.operands import broadcasts_to, colocate, is_scalar, sample, shape_of
+from sparsemod.pattern import Pattern, coalesce
+from sparsemod.tensor import Sparse, describe, implements, is_plain, spellings, unsupported, wrap
+
+Operation = Callable[..., Tensor]
+
+# Optimizer state: aligned with the values even where it has the length of a row.
+KNOWN_PER_VALUE = WeakTensorKeyDictionary()
+
+
+def is_row_sized(pattern: Pattern) -> bool:
+    """Whether one number per stored value cannot be told from a row vector."""
+    return pattern.sparse_dim > 1 and pattern.nnz == pattern.shape[pattern.sparse_dim - 1]
+
+
+def _is_per_value(name: str, operand: Any, pattern: Pattern) -> bool:
+    if not is_plain(operand) or operand.shape != pattern.values_shape:
+        return False
+    if is_row_sized(pattern) and operand not in KNOWN_PER_VALUE:
+        raise unsupported(
+            name,
+            f"cannot tell whether {describe(operand)} is a row vector or holds one number per "
+            f"stored value, since the sparse tensor has {pattern.describe()}",
+            "For a row vector, write `v[None, :]`; for one number per value, "
+            f"`W.with_values(W.values().{name}(v))`.",
+        )
+    return True
+
+
+def _sparse_first(left: Any, right: Any) -> tuple[Sparse, Any]:
+    return (left, right) if isinstance(left, Sparse) else (right, left)
+
+
+def _on_values(operation: Operation, left: Any, right: Any, **options: Any) -> Sparse:
+    pattern = _sparse_first(left, right)[0]._pattern
+    operands = [side.values() if isinstance(side, Sparse) else side for side in (left, right)]
+    return wrap(operation(*operands, **options), pattern)
+
+
+def _mismatch(name: str, left: Tensor, right: Tensor) -> Exception:
+    came = f"{describe(left)} and {describe(right)}"
+    try:
+        torch.broadcast_shapes(shape_of(left), shape_of(right))
+    except RuntimeError:
+        return RuntimeError(
+            f"`{name}` got {came}. The shapes must broadcast, or the dense operand must have the "
+            "shape of `values()`."
+        )
+    return unsupported(name, f"does not broadcast a sparse tensor to a larger shape; got {came}")
+
+
+def _add_or_subtract(name: str, operation: Operation, left: Any, right: Any, **options: Any) -> Any:
+    left, right = colocate(left, right)
+    sparse, other = _sparse_first(left, right)
+    pattern = sparse._pattern
+    if isinstance(other, Sparse):
+        if pattern.shape != other._pattern.shape or pattern.sparse_dim != other._pattern.sparse_dim:
+            raise _mismatch(name, left, right)
+        return _on_values(operation, *on_union(left, right), **options)
+    if is_scalar(other):
+        if (isinstance(other, Tensor) and other.requires_grad) or other != 0:
+            raise fills_zeros(name, "nonzeros with a scalar", f"{{}}.{name}(...)")
+        return _on_values(operation, left, right, **options)
+    if _is_per_value(name, other, pattern):
+        return _on_values(operation, left, right, **options)
+    if not all(
+        size == other_size or 1 in (size, other_size)
+        for size, other_size in zip(pattern.shape[::-1], other.shape[::-1], strict=False)
+    ):
+        raise _mismatch(name, left, right)
+    dense = formats.to_dense(sparse.values(), pattern)
+    return operation(*((dense, other) if sparse is left else (other, dense)), **options)
+
+
+def on_union(left: Sparse, right: Sparse) -> tuple[Sparse, Sparse]:
+    """The same two matrices, stored on one pattern."""
+    if left._pattern.matches(right._pattern):
+        return left, right
+    indices = torch.cat([left._pattern.indices, right._pattern.indices], dim=1)
+    _, union = coalesce(indices, indices[0], left._pattern.shape)
+    first, second = (
+        wrap(formats.values_at(side.values(), side._pattern, union.indices), union)
+        for side in (left, right)
+    )
+    return first, second
+
+
+def _on_intersection(left: Sparse, right: Sparse) -> tuple[Sparse, Sparse]:
+    if left._pattern.matches(right._pattern):
+        return left, right
+    positions = right._pattern.find(left._pattern.indices)
+    shared = positions >= 0
+    pattern = Pattern(left._pattern.indices[:, shared], left._pattern.shape)
+    return wrap(left.values()[shared], pattern), wrap(right.values()[positions[shared]], pattern)
+
+
+def _scale(name: str, operation: Operation, left: Any, right: Any, **options: Any) -> Sparse:
+    """Multiply or divide, where one operand is not sparse."""
+    sparse, other = _sparse_first(left, right)
+    if not is_scalar(other) and not _is_per_value(name, other, sparse._pattern):
+        if not broadcasts_to(other.shape, sparse._pattern.shape):
+            raise _mismatch(name, left, right)
+        other = sample(other, sparse._pattern)
+    return _on_values(
+        operation, *((sparse, other) if sparse is left else (other, sparse)), **options
+    )
+
+
+@implements(*spellings("add"), Tensor.__add__, Tensor.__radd__)
+def add(input: Any, other: Any, **options: Any) -> Tensor:
+    if "alpha" in options and is_plain(input) and isinstance(other, Sparse):
+        if input.shape == other._pattern.values_shape:  # Weight decay, as optimizers spell it.
+            return torch.add(input, colocate(input, other)[1].values(), **options)
+    return _add_or_subtract("add", torch.add, input, other, **options)  # type: ignore[no-any-return]
+
+
+@implements(*spellings("sub", "subtract"), Tensor.__sub__)
+def subtract(input: Any, other: Any, **options: Any) -> Tensor:
+    return _add_or_subtract("sub", torch.sub, input, other, **options)  # type: ignore[no-any-return]
+
+
+@implements(torch.rsub, Tensor.__rsub__)
+def subtract_from(input: Any, other: Any, **options: Any) -> Tensor:
+    return subtract(other, input, **options)
+
+
+@implements(*spellings("mul", "multiply"), Tensor.__mul__, Tensor.__rmul__)
+def multiply(input: Any, other: Any) -> Sparse:
+    left, right = colocate(input, other)
+    if not (isinstance(left, Sparse) and isinstance(right, Sparse)):
+        return _scale("mul", torch.mul, left, right)
+    ours, theirs = left._pattern, right._pattern
+    if ours.shape != theirs.shape or ours.sparse_dim != theirs.sparse_dim:
+        raise _mismatch("mul", left, right)
+    return _on_values(torch.mul, *_on_intersection(left, right))
+
+
+@implements(*spellings("div", "divide", "true_divide"), Tensor.__truediv__)
+def divide(input: Any, other: Any, **options: Any) -> Sparse:
+    left, right = colocate(input, other)
+    if isinstance(right, Sparse) and not _is_per_value("div", left, right._pattern):
+        raise fills_zeros("div", "inf or NaN in a divisor", "x / {}")
+    return _scale("div", torch.div, left, right, **options)
+
+
+@implements(Tensor.__rtruediv__, Tensor.__rdiv__)
+def divide_into(input: Any, other: Any) -> Sparse:
+    return divide(other, input)

@@ -1,0 +1,140 @@
+"""Autograd sees the stored values: a gradient is a plain tensor aligned with ``values()``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemod.ops.metadata import getter
+from sparsemod.ops.operands import require_same_pattern
+from sparsemod.tensor import (
+    HANDLERS,
+    Sparse,
+    contains_sparse,
+    describe,
+    implements,
+    implements_unary,
+    is_plain,
+    on_storage,
+    spellings,
+    unsupported,
+)
+
+_READABLE = """
+    grad _grad grad_fn _grad_fn grad_dtype requires_grad retains_grad is_leaf output_nr _version
+    _base _backward_hooks _post_accumulate_grad_hooks
+""".split()
+_WRITABLE = ["grad_dtype", "_backward_hooks", "_post_accumulate_grad_hooks"]
+_METHODS = ["register_hook", "register_post_accumulate_grad_hook", "retain_grad", "detach_"]
+
+for _func in (
+    *(getter(name) for name in _READABLE if hasattr(Tensor, name)),
+    *(getattr(Tensor, name).__set__ for name in _WRITABLE if hasattr(Tensor, name)),
+    Tensor.grad.__delete__,  # type: ignore[union-attr]
+    *spellings(*_METHODS),
+):
+    HANDLERS[_func] = on_storage(_func)
+
+_requires_grad_ = on_storage(Tensor.requires_grad_)
+_set_requires_grad = on_storage(Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+_set_grad = on_storage(Tensor.grad.__set__)  # type: ignore[union-attr]
+
+
+def _check_trainable(tensor: Sparse, requires_grad: bool) -> None:
+    if requires_grad and not (tensor.is_floating_point() or tensor.is_complex()):
+        raise ValueError(
+            f"requires_grad=True needs floating or complex values, but these are {tensor.dtype}. "
+            "Convert them with `.float()` first, or leave the tensor frozen."
+        )
+
+
+@implements_unary(Tensor.requires_grad_)
+def requires_grad_(input: Sparse, requires_grad: bool = True) -> Sparse:
+    _check_trainable(input, requires_grad)
+    _requires_grad_(input, requires_grad)
+    return input
+
+
+@implements(Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def set_requires_grad(input: Sparse, requires_grad: bool) -> None:
+    _check_trainable(input, requires_grad)
+    _set_requires_grad(input, requires_grad)
+
+
+def _as_gradient(tensor: Any, gradient: Any) -> Any:
+    """A gradient for `tensor` in the form that autograd wants."""
+    if not isinstance(tensor, Sparse):
+        if isinstance(gradient, Sparse):
+            raise unsupported("backward", "takes no sparse gradient for a dense tensor")
+        return gradient
+    if isinstance(gradient, Sparse):
+        require_same_pattern("grad", tensor._pattern, gradient._pattern)
+        return gradient.values()
+    expected = tensor._pattern.values_shape
+    # A batch of gradients has one more dimension in front.
+    if gradient is not None and not (
+        is_plain(gradient) and gradient.shape[-len(expected) :] == expected
+    ):
+        raise ValueError(
+            f"The gradient of {describe(tensor)} is a dense tensor of shape {expected}, aligned "
+            f"with `values()`, but got {describe(gradient)}. Use `dense.sparse_mask(W)`."
+        )
+    return gradient
+
+
+@implements(Tensor.grad.__set__, Tensor._grad.__set__)  # type: ignore[union-attr, attr-defined]
+def set_grad(input: Sparse, gradient: Tensor | None) -> None:
+    _set_grad(input, gradient if gradient is None else _as_gradient(input, gradient))
+
+
+def _seeds(outputs: Any, gradients: Any) -> Any:
+    """Gradients for `outputs`. Autograd's own check would let a row pass for a matrix."""
+    outputs = outputs if isinstance(outputs, (list, tuple)) else [outputs]
+    if not contains_sparse([outputs, gradients]):
+        return gradients
+    if gradients is None:
+        raise RuntimeError("A sparse output is no scalar: reduce it, or pass its gradient.")
+    gradients = gradients if isinstance(gradients, (list, tuple)) else [gradients]
+    return [_as_gradient(*pair) for pair in zip(outputs, gradients, strict=True)]
+
+
+def _engine(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run backward with __torch_function__ switched on, since hooks and recomputation need it."""
+
+    def edge(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [edge(item) for item in value]
+        return torch.autograd.graph.get_gradient_edge(value) if isinstance(value, Sparse) else value
+
+    return func(*map(edge, args), **{name: edge(value) for name, value in kwargs.items()})
+
+
+def _values_of(outputs: Any) -> list[Any]:
+    outputs = outputs if isinstance(outputs, (list, tuple)) else [outputs]
+    with torch.enable_grad():
+        return [output.values() if isinstance(output, Sparse) else output for output in outputs]
+
+
+@implements(torch.autograd.backward)
+def backward(tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
+    _engine(torch.autograd.backward, _values_of(tensors), _seeds(tensors, grad_tensors), **options)
+
+
+@implements(Tensor.backward)
+def tensor_backward(input: Tensor, gradient: Any = None, **options: Any) -> None:
+    backward(input, gradient, **options)
+
+
+@implements(torch.autograd.grad)
+def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
+    materialize = options.pop("materialize_grads", False)  # Which gradient edges do not support.
+    seeds = _seeds(outputs, grad_outputs)
+    results = _engine(torch.autograd.grad, _values_of(outputs), inputs, seeds, **options)
+    if not materialize:
+        return results
+    return tuple(
+        torch.zeros_like(input, requires_grad=True) if result is None else result
+        for input, result in zip(inputs, results, strict=True)
+    )

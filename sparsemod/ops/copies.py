@@ -1,0 +1,73 @@
+"""Results that are views of a dense tensor, but can only be copies of a sparse one.
+
+Writing to such a result would leave the original unchanged without a word, so it is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from sparsemod.tensor import Sparse, name_of, unsupported
+
+_AUGMENTED = "setitem iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor".split()
+_WRITING_OPERATORS = {f"__{name}__" for name in _AUGMENTED}
+_HARMLESS = ("requires_grad_", "share_memory_", "detach_", "squeeze_", "unsqueeze_")
+# These keep the type, or run other code, which must not find __torch_function__ switched off.
+_NEEDS_PLAIN = ("__reduce_ex__", "__deepcopy__", "backward", "grad")
+
+
+def _not_a_view(func: Any) -> NotImplementedError:
+    return unsupported(
+        func,
+        "cannot write through a transpose, slice or diagonal of a sparse tensor: those are copies",
+        "Change the original through `W.values()` and `W.index_of(...)`, or `.clone()` this copy.",
+    )
+
+
+class DenseCopy(Tensor):
+    """A row, column or diagonal of a sparse matrix. It is a plain tensor, but for writing."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Any,
+        types: Iterable[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
+        writes = in_place or name in _WRITING_OPERATORS or kwargs.get("inplace")
+        target = args[0] if args else kwargs.get("tensor")
+        if (writes and isinstance(target, cls)) or isinstance(kwargs.get("out"), cls):
+            raise _not_a_view(func)
+        if any(kind is not cls for kind in types) or name in _NEEDS_PLAIN:
+            args, kwargs = tree_map_only(cls, _plain, (args, kwargs))
+            return func(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(_plain(self))
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(Tensor)
+
+
+def read_only(result: Tensor) -> Tensor:
+    """Mark a result whose dense counterpart is a view."""
+    if isinstance(result, Sparse):
+        result._stands_for_view = True
+        return result
+    return result if torch.compiler.is_dynamo_compiling() else result.as_subclass(DenseCopy)
+
+
+def check_writable(func: Any, tensor: Sparse) -> None:
+    if tensor._stands_for_view:
+        raise _not_a_view(func)

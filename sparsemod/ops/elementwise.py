@@ -1,0 +1,130 @@
+"""Functions of one tensor, element by element. Those that keep zero at zero stay sparse."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsemod.ops.copies import check_writable
+from sparsemod.ops.metadata import getter
+from sparsemod.ops.operands import is_scalar
+from sparsemod.tensor import (
+    HANDLERS,
+    Handler,
+    Sparse,
+    implements_unary,
+    name_of,
+    spellings,
+    unsupported,
+    wrap,
+)
+
+ZERO_PRESERVING = """
+    abs absolute angle arcsin arcsinh arctan arctanh asin asinh atan atanh ceil conj conj_physical
+    deg2rad erf erfinv expm1 fix floor frac isinf isnan isneginf isposinf log1p nan_to_num neg
+    negative positive rad2deg relu round sgn sign signbit sin sinh sqrt square tan tanh trunc
+""".split()
+ZERO_FILLING = """
+    acos acosh arccos arccosh cos cosh digamma erfc exp exp2 i0 isfinite lgamma log log10 log2
+    logical_not logit reciprocal rsqrt sigmoid sinc
+""".split()
+_ZERO_PRESERVING_ACTIVATIONS = """
+    celu dropout elu gelu hardshrink hardswish leaky_relu mish relu relu6 rrelu selu silu softshrink
+    softsign tanh tanhshrink
+""".split()
+_ZERO_FILLING_ACTIVATIONS = ["hardsigmoid", "logsigmoid", "sigmoid", "softplus"]
+
+
+def _clamp_keeps_zero(min: Any = None, max: Any = None) -> bool:
+    return bool((min is None or min <= 0) and (max is None or max >= 0))
+
+
+def _power_keeps_zero(exponent: Any) -> bool:
+    return not isinstance(exponent, complex) and bool(exponent > 0)
+
+
+def _is_false_at_zero(comparison: Callable[[Any, Any], Any]) -> Callable[[Any], bool]:
+    return lambda other: not comparison(0, other)
+
+
+# Whether these keep zero at zero depends on their other arguments.
+_CONDITIONS: list[tuple[list[Any], Callable[..., bool]]] = [
+    (spellings("clamp", "clip"), _clamp_keeps_zero),
+    (spellings("clamp_min"), lambda min: _clamp_keeps_zero(min=min)),
+    (spellings("clamp_max"), lambda max: _clamp_keeps_zero(max=max)),
+    ([*spellings("pow", "float_power"), Tensor.__pow__], _power_keeps_zero),
+    ([F.hardtanh], lambda min_val=-1.0, max_val=1.0: _clamp_keeps_zero(min_val, max_val)),
+    ([F.threshold, torch.threshold], lambda threshold, value: threshold < 0 or value == 0),
+    ([*spellings("gt", "greater"), Tensor.__gt__], _is_false_at_zero(operator.gt)),
+    ([*spellings("ge", "greater_equal"), Tensor.__ge__], _is_false_at_zero(operator.ge)),
+    ([*spellings("lt", "less"), Tensor.__lt__], _is_false_at_zero(operator.lt)),
+    ([*spellings("le", "less_equal"), Tensor.__le__], _is_false_at_zero(operator.le)),
+    ([*spellings("ne", "not_equal"), Tensor.__ne__], _is_false_at_zero(operator.ne)),
+    ([*spellings("eq"), Tensor.__eq__], _is_false_at_zero(operator.eq)),
+]
+
+
+def fills_zeros(name: str, becomes: str, spelling: str) -> NotImplementedError:
+    """The error of an operation whose result would be dense. `spelling` has {} for its operand."""
+    return unsupported(
+        name,
+        f"turns zeros into {becomes}, so the result would be dense",
+        f"For the stored entries alone, use `W.with_values({spelling.format('W.values()')})`; for "
+        f"the whole matrix, `{spelling.format('W.to_dense()')}`.",
+    )
+
+
+def _pointwise(func: Any, keeps_zero: Callable[..., bool] | bool) -> Handler:
+    def handler(input: Sparse, *args: Any, **kwargs: Any) -> Sparse:
+        if not all(is_scalar(arg) for arg in (*args, *kwargs.values())):
+            raise unsupported(func, "takes only scalars beside a sparse tensor")
+        values = input.values()
+        if kwargs.get("inplace"):
+            check_writable(func, input)
+            func(values, *args, **kwargs)
+            return input
+        options = {name: value for name, value in kwargs.items() if name != "inplace"}
+        if not (keeps_zero if isinstance(keeps_zero, bool) else keeps_zero(*args, **options)):
+            raise _refusal(func, args, options)
+        return wrap(func(values, *args, **kwargs), input._pattern)
+
+    return handler
+
+
+def _refusal(func: Any, args: tuple[Any, ...], options: dict[str, Any]) -> NotImplementedError:
+    tensors = [arg for arg in (*args, *options.values()) if isinstance(arg, Tensor)]
+    zero = torch.zeros((), device=tensors[0].device if tensors else "cpu")
+    becomes = func(zero, *args, **options).item()
+    name = name_of(func).strip("_").replace("log_sigmoid", "logsigmoid")
+    rest = "..." if args or options else ""
+    if hasattr(Tensor, name):
+        spelling = f"{{}}.{name}({rest})"
+    else:
+        spelling = f"F.{name}({{}}{', ...' if rest else ''})"
+    return fills_zeros(name, f"{becomes:g}" if isinstance(becomes, float) else becomes, spelling)
+
+
+def _register(funcs: list[Any], keeps_zero: Callable[..., bool] | bool) -> None:
+    for func in funcs:
+        implements_unary(func)(_pointwise(func, keeps_zero))
+
+
+def _in(module: Any, names: list[str]) -> list[Any]:
+    return [getattr(module, name) for name in names if hasattr(module, name)]
+
+
+_register(
+    spellings(*ZERO_PRESERVING, "real", "imag", "dropout", "celu", "selu", "hardshrink"), True
+)
+_register(_in(F, _ZERO_PRESERVING_ACTIVATIONS) + _in(torch.special, ZERO_PRESERVING), True)
+_register([Tensor.__abs__, Tensor.__neg__, Tensor.__pos__], True)
+_register(spellings(*ZERO_FILLING) + _in(F, _ZERO_FILLING_ACTIVATIONS), False)
+for _funcs, _condition in _CONDITIONS:
+    _register(_funcs, _condition)
+HANDLERS[getter("real")] = HANDLERS[torch.real]
+HANDLERS[getter("imag")] = HANDLERS[torch.imag]

@@ -1,0 +1,102 @@
+"""Moves, casts and copies. The indices follow the values, and are never cast."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemod import formats
+from sparsemod.ops.metadata import getter
+from sparsemod.tensor import (
+    HANDLERS,
+    Handler,
+    Sparse,
+    implements,
+    implements_unary,
+    is_plain,
+    on_storage,
+    own,
+    spellings,
+    unsupported,
+)
+
+_CONVERSIONS = """
+    cpu cuda xpu mtia pin_memory bfloat16 bool byte cdouble cfloat char double float half int long
+    short clone contiguous resolve_conj resolve_neg empty_like detach
+""".split()
+
+
+def _converting(func: Any) -> Handler:
+    def convert(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # A sparse tensor may also come as the example of a dtype and a device.
+        args = tuple(_example(arg) for arg in args)
+        kwargs = {name: _example(value) for name, value in kwargs.items()}
+        if not isinstance(input, Sparse):
+            return func(input, *args, **kwargs)
+        if kwargs.get("layout") not in (None, input.layout):
+            raise unsupported(func, f"cannot change a sparse tensor to {kwargs['layout']}")
+        kwargs.pop("layout", None)
+        values = input.values()
+        result = func(values, *args, **kwargs)
+        if result is values:
+            return input
+        if not isinstance(result, Tensor):  # `type()` without arguments gives a name.
+            return result
+        if not is_plain(result):
+            raise unsupported(func, f"cannot change a sparse tensor to {result.layout}")
+        return own(result, input._pattern.to(result.device))
+
+    return convert
+
+
+def _example(value: Any) -> Any:
+    return value.values() if isinstance(value, Sparse) else value
+
+
+for _func in spellings(*_CONVERSIONS):
+    implements_unary(_func)(_converting(_func))
+for _func in (Tensor.to, Tensor.type, Tensor.type_as):
+    HANDLERS[_func] = _converting(_func)
+HANDLERS[getter("data")] = _converting(lambda values: values.data)
+HANDLERS[Tensor.share_memory_] = on_storage(Tensor.share_memory_)
+
+
+@implements_unary(Tensor.to_dense)
+def to_dense(
+    input: Sparse, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None
+) -> Tensor:
+    values = input.values()
+    return formats.to_dense(values if dtype is None else values.to(dtype), input._pattern)
+
+
+@implements_unary(Tensor.to_sparse)
+def to_sparse(input: Sparse, sparse_dim: int | None = None, **options: Any) -> Tensor:
+    coo = input.to_sparse_coo()
+    return coo.to_sparse(**options) if sparse_dim is None else coo.to_sparse(sparse_dim)
+
+
+@implements_unary(Tensor.to_sparse_csc)
+def to_sparse_csc(input: Sparse) -> Tensor:
+    return input.to_sparse_coo().to_sparse_csc()
+
+
+@implements_unary(Tensor.coalesce)
+def coalesce(input: Sparse) -> Sparse:
+    return input
+
+
+@implements_unary(Tensor._coalesced_)
+def mark_coalesced(input: Sparse, coalesced: bool) -> Sparse:
+    return input
+
+
+@implements(Tensor._indices)
+def raw_indices(input: Sparse) -> Tensor:
+    return input.indices()
+
+
+@implements(Tensor._values)
+def raw_values(input: Sparse) -> Tensor:
+    return input.values().detach()

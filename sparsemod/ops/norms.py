@@ -1,0 +1,87 @@
+"""Vector norms, and the matrix norms that need no decomposition."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemod.ops.operands import widened
+from sparsemod.ops.reduce import Dims, Groups
+from sparsemod.tensor import Sparse, implements_unary, matrix_parts, spellings, unsupported
+
+
+def _floating(input: Sparse, dtype: torch.dtype | None) -> Tensor:
+    values = input.values() if dtype is None else input.values().to(dtype)
+    if not (values.is_floating_point() or values.is_complex()):
+        raise RuntimeError(f"A norm needs floating or complex values, not {values.dtype}.")
+    return values
+
+
+@implements_unary(torch.linalg.vector_norm)
+def vector_norm(
+    x: Sparse,
+    ord: Any = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    groups, values = Groups("norm", x._pattern, dim, keepdim), _floating(x, dtype)
+    if isinstance(ord, str) or -math.inf < ord < 0:
+        raise unsupported("norm", f"of order {ord!r} does not cover sparse tensors")
+    if groups.is_whole and abs(ord) != math.inf:
+        return groups.finish(torch.linalg.vector_norm(values, ord))
+    magnitudes = values.abs()
+    if abs(ord) == math.inf:
+        return groups.finish(groups.extreme(magnitudes, "amax" if ord > 0 else "amin"))
+    if ord == 0:
+        return groups.finish(groups.sum(values != 0).to(magnitudes.dtype))
+    powers = groups.sum(_power(widened(magnitudes), ord))
+    return groups.finish(_power(powers, 1 / ord).to(magnitudes.dtype))
+
+
+def _power(base: Tensor, exponent: Any) -> Tensor:
+    """A power whose gradient at zero is zero, as that of a dense norm is."""
+    is_zero = base == 0
+    return base.masked_fill(is_zero, 1).pow(exponent).masked_fill(is_zero, 0)
+
+
+@implements_unary(torch.linalg.matrix_norm)
+def matrix_norm(
+    input: Sparse,
+    ord: Any = "fro",
+    dim: Any = (-2, -1),
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    _, pattern = matrix_parts(input, "matrix_norm")
+    whole = Groups("matrix_norm", pattern, dim, keepdim)
+    if ord == "fro":
+        return vector_norm(input, 2, dim, keepdim, dtype=dtype)
+    if ord not in (1, -1, math.inf, -math.inf) or not whole.is_whole:
+        raise unsupported("matrix_norm", f"of order {ord!r} does not cover sparse tensors")
+    sums = vector_norm(input, 1, dim[0 if abs(ord) == 1 else 1], dtype=dtype)
+    return whole.finish(sums.amax() if ord > 0 else sums.amin())
+
+
+@implements_unary(torch.linalg.norm)
+def linalg_norm(
+    input: Sparse, ord: Any = None, dim: Dims = None, keepdim: bool = False, **options: Any
+) -> Tensor:
+    if ord is None:
+        return vector_norm(input, 2, dim, keepdim, **options)
+    dims = tuple(range(len(input._pattern.shape))) if dim is None else dim
+    if isinstance(dims, int) or len(dims) == 1:
+        return vector_norm(input, ord, dims, keepdim, **options)
+    return matrix_norm(input, ord, dims, keepdim, **options)
+
+
+@implements_unary(*spellings("norm"))
+def norm(
+    input: Sparse, p: Any = "fro", dim: Dims = None, keepdim: bool = False, **options: Any
+) -> Tensor:
+    return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, **options)

@@ -1,0 +1,140 @@
+"""Operations that rearrange entries: transposes, diagonals, joins and masks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemod import formats
+from sparsemod.ops.copies import read_only
+from sparsemod.ops.metadata import getter
+from sparsemod.ops.operands import colocate, sample, shape_of, wrap_dim
+from sparsemod.pattern import Pattern, coalesce
+from sparsemod.tensor import (
+    Sparse,
+    describe,
+    implements,
+    implements_unary,
+    matrix_parts,
+    spellings,
+    unsupported,
+    wrap,
+)
+from sparsemod.torch_sparse_methods import diagonal_indices
+
+
+@implements_unary(*spellings("t"), getter("T"), getter("mT"))
+def transposed(input: Sparse) -> Tensor:
+    values, pattern = matrix_parts(input, "t")
+    transpose, order = pattern.transposed()
+    return read_only(wrap(values if values.is_meta else values.index_select(0, order), transpose))
+
+
+@implements_unary(*spellings("adjoint"), getter("H"), getter("mH"))
+def adjoint(input: Sparse) -> Tensor:
+    return transposed(wrap(input.values().conj(), input._pattern))
+
+
+@implements_unary(*spellings("transpose", "swapdims", "swapaxes"))
+def transpose(input: Sparse, dim0: int, dim1: int) -> Tensor:
+    ndim = len(input._pattern.shape)
+    return input if wrap_dim(dim0, ndim) == wrap_dim(dim1, ndim) else transposed(input)
+
+
+@implements_unary(*spellings("permute"))
+def permute(input: Sparse, *order: Any, dims: Any = None) -> Tensor:
+    matrix_parts(input, "permute")
+    dims = dims or (order[0] if len(order) == 1 else order)
+    if sorted(wrap_dim(dim, 2) for dim in dims) != [0, 1]:
+        raise RuntimeError(f"`permute` needs each dimension of a matrix once, but got {dims}.")
+    return transpose(input, 0, dims[0])
+
+
+@implements_unary(*spellings("diag"))
+def diag(input: Sparse, diagonal: int = 0) -> Tensor:
+    values, pattern = matrix_parts(input, "diagonal")
+    return formats.values_at(values, pattern, diagonal_indices(pattern, diagonal))
+
+
+@implements_unary(*spellings("diagonal"))
+def diagonal(input: Sparse, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    matrix_parts(input, "diagonal")
+    if wrap_dim(dim1, 2) == wrap_dim(dim2, 2):
+        raise RuntimeError(f"`diagonal` needs two different dimensions, not {dim1} and {dim2}.")
+    return read_only(diag(input, offset if wrap_dim(dim1, 2) == 0 else -offset))
+
+
+@implements_unary(*spellings("trace"))
+def trace(input: Sparse) -> Tensor:
+    values, pattern = matrix_parts(input, "trace")
+    return values[pattern.indices[0] == pattern.indices[1]].sum()
+
+
+def _triangle(name: str, keeps: Any) -> None:
+    @implements_unary(*spellings(name))
+    def triangle(input: Sparse, diagonal: int = 0) -> Sparse:
+        values, pattern = matrix_parts(input, name)
+        kept = keeps(pattern.indices[1].long() - pattern.indices[0], diagonal)
+        return wrap(values[kept], Pattern(pattern.indices[:, kept], pattern.shape))
+
+
+_triangle("triu", torch.ge)
+_triangle("tril", torch.le)
+
+
+def _joined(name: str, tensors: Sequence[Tensor], dim: int, new_dim: bool) -> Sparse:
+    if not all(tensor.layout != torch.strided or isinstance(tensor, Sparse) for tensor in tensors):
+        way_out = "Convert the dense ones with `Sparse(x)`, or the sparse ones with `to_dense()`."
+        raise unsupported(name, "does not join sparse tensors with dense ones", way_out)
+    parts = colocate(*tensors)
+    first = parts[0]._pattern
+    dim = wrap_dim(dim, len(first.shape) + new_dim)
+    if dim >= first.sparse_dim + new_dim:
+        raise unsupported(name, f"joins along sparse dimensions only, but {dim} is a dense one")
+    blocks, others, length = [], None, 0
+    for part in parts:
+        indices, shape = part.indices(), list(part._pattern.shape)
+        if new_dim:
+            indices = torch.cat([indices[:dim], torch.zeros_like(indices[:1]), indices[dim:]])
+            shape.insert(dim, 1)
+        before, after = shape[:dim], shape[dim + 1 :]
+        others = others or (before, after, len(indices))
+        if (before, after, len(indices)) != others:
+            raise RuntimeError(
+                f"`{name}` along dimension {dim} needs the other sizes to be equal, but got "
+                f"{describe(parts[0])} and {describe(part)}."
+            )
+        indices[dim] += length
+        length += shape[dim]
+        blocks.append(indices)
+    values = torch.cat([part.values() for part in parts])
+    return wrap(*coalesce(torch.cat(blocks, dim=1), values, (*before, length, *after)))
+
+
+@implements(torch.cat, torch.concat, torch.concatenate)
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Sparse:
+    return _joined("cat", tensors, dim, new_dim=False)
+
+
+@implements(torch.stack)
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Sparse:
+    return _joined("stack", tensors, dim, new_dim=True)
+
+
+@implements(Tensor.sparse_mask)
+def sparse_mask(input: Tensor, mask: Tensor) -> Sparse:
+    input, mask = colocate(input, mask)
+    if not isinstance(mask, Sparse) or shape_of(input) != shape_of(mask):
+        raise RuntimeError(
+            f"`sparse_mask` needs a sparse mask in the shape of {describe(input)}, but got "
+            f"{describe(mask)}."
+        )
+    pattern = mask._pattern
+    if not isinstance(input, Sparse):
+        return wrap(sample(input, pattern).clone(), pattern)
+    if input._pattern.sparse_dim != pattern.sparse_dim:
+        raise unsupported("sparse_mask", "needs the same sparse dimensions on both sides")
+    return wrap(formats.values_at(input.values(), input._pattern, pattern.indices), pattern)

@@ -1,0 +1,163 @@
+"""`SparseParameter` and `SparseBuffer`, and how a tensor that a module holds changes pattern."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsemod.errors import PatternMismatchError
+from sparsemod.ops.operands import as_operand
+from sparsemod.pattern import Pattern, lasting
+from sparsemod.tensor import Sparse, describe, implements, on_storage, own
+
+_set_data = on_storage(Tensor.data.__set__)  # type: ignore[attr-defined]
+
+
+class _Role(type(Tensor)):  # type: ignore[misc]
+    """Makes `isinstance` go by the flags that PyTorch itself puts on tensor subclasses.
+
+    PyTorch rebuilds parameters as ``nn.Parameter(tensor)`` in many places, and that demands that
+    `detach` keeps the type. So every sparse tensor has the type `Sparse`, whatever its role.
+    """
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        role = vars(cls).get("_role")
+        return role is not None and isinstance(instance, Sparse) and isinstance(instance, role)
+
+
+class SparseParameter(Sparse, metaclass=_Role):
+    """A sparse tensor that is a module's parameter: what ``nn.Parameter`` is to ``Tensor``.
+
+    Its gradient is a plain tensor aligned with `values()`.
+
+    Args:
+        data: Anything that `Sparse` takes. The values of a `Sparse` are shared, others copied.
+        requires_grad: By default, floating and complex values train and others are frozen.
+    """
+
+    _role = nn.Parameter
+
+    def __new__(cls, data: Any, requires_grad: bool | None = None) -> SparseParameter:
+        with torch.no_grad():
+            tensor = Sparse(data)
+        if requires_grad is None:
+            requires_grad = tensor.is_floating_point() or tensor.is_complex()
+        if not isinstance(requires_grad, bool):
+            raise TypeError(f"`requires_grad` must be a bool or None, but got {requires_grad!r}.")
+        return nn.Parameter(tensor, requires_grad)  # type: ignore[return-value]
+
+
+class SparseBuffer(Sparse, metaclass=_Role):
+    """A sparse tensor that is a module's buffer: what ``nn.Buffer`` is to ``Tensor``.
+
+    Args:
+        data: Anything that `Sparse` takes. The values of a `Sparse` are shared, others copied.
+        persistent: Whether it is part of the module's ``state_dict``.
+    """
+
+    _role = nn.Buffer
+
+    def __new__(cls, data: Any, *, persistent: bool = True) -> SparseBuffer:
+        with torch.no_grad():
+            tensor = Sparse(data).detach()
+        return nn.Buffer(tensor, persistent=persistent)  # type: ignore[return-value]
+
+
+def hold(tensor: Sparse, wrapper: object) -> None:
+    """Note that a DDP `wrapper` has sized its buckets for `tensor`, for as long as it lives."""
+    vars(tensor).setdefault("_holders", weakref.WeakSet()).add(wrapper)
+
+
+def holders(tensor: Sparse) -> list[Any]:
+    """The live DDP wrappers that hold `tensor`."""
+    return list(vars(tensor).get("_holders", ()))
+
+
+def check_can_adopt(tensor: Sparse, pattern: Pattern) -> None:
+    """Raise if `tensor` cannot take `pattern`, which differs from its own."""
+    change = f"A sparse tensor of {tensor._pattern.describe()} cannot take another pattern"
+    if tensor.device.type == "cpu" and tensor.is_shared():
+        raise PatternMismatchError(
+            f"{change} ({pattern.describe()}) while it is in shared memory: other processes would "
+            "keep the old one. Change the pattern before `share_memory()`, or on a `clone()`."
+        )
+    if pattern.values_shape != tensor._pattern.values_shape and holders(tensor):
+        gc.collect()  # A wrapper that was dropped may linger in a reference cycle.
+        if holders(tensor):
+            raise PatternMismatchError(
+                f"{change} with {pattern.nnz} entries while DistributedDataParallel holds it, "
+                "since its buckets have a fixed size. Keep nnz, or load before wrapping."
+            )
+
+
+def adopt(tensor: Sparse, values: Tensor, pattern: Pattern) -> None:
+    """Give `tensor` these plain values and this pattern, on their device. It keeps its identity."""
+    pattern = pattern.to(values.device)
+    if not is_same_pattern(tensor._pattern, pattern):
+        check_can_adopt(tensor, pattern)
+        if not tensor.is_leaf:
+            raise PatternMismatchError(
+                f"Only a leaf can take another pattern, but {describe(tensor)} is the result of "
+                "an operation that autograd recorded. Call `detach()` first."
+            )
+        if not torch._has_compatible_shallow_copy_type(tensor, values) or (
+            tensor.requires_grad and not (values.is_floating_point() or values.is_complex())
+        ):
+            _set_data(tensor, values)  # Raises PyTorch's own error, with nothing changed.
+        _cut_off_old_graphs(tensor)
+        tensor.grad = None
+    _set_data(tensor, values)
+    tensor._pattern = pattern
+
+
+def is_same_pattern(old: Pattern, new: Pattern) -> bool:
+    return old is new or (old.is_known and new.is_known and old.matches(new))
+
+
+def _cut_off_old_graphs(tensor: Sparse) -> None:
+    """Keep gradients that were computed for the old pattern from reaching the new one."""
+    if not tensor.requires_grad or tensor.is_inference():
+        return
+    if holders(tensor):  # DDP's hook sits on the gradient accumulator, so that has to stay.
+        torch.autograd.graph.increment_version(tensor)
+        return
+    with lasting():
+        accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
+        accumulator.register_prehook(_refuse_stale_gradient)
+        # A change of dtype is what makes autograd drop an accumulator, and the size it remembers.
+        other = torch.float64 if tensor.dtype == torch.float32 else torch.float32
+        _set_data(tensor, torch.empty(0, dtype=other, device=tensor.device))
+
+
+def _refuse_stale_gradient(gradients: Any) -> None:
+    raise PatternMismatchError(
+        "This backward pass belongs to a forward pass from before a sparse parameter changed its "
+        "pattern, so its gradient fits the old one. Run the forward pass again."
+    )
+
+
+@implements(Tensor.data.__set__)  # type: ignore[attr-defined]
+def set_data(tensor: Sparse, data: Tensor) -> None:
+    data = as_operand(data)
+    if isinstance(data, Sparse):
+        adopt(tensor, data.values().detach(), data._pattern)
+    elif isinstance(data, Tensor) and data.shape == tensor._pattern.values_shape:
+        adopt(tensor, data, tensor._pattern)
+    else:
+        raise ValueError(
+            f"The `data` of {describe(tensor)} can be set to a sparse tensor, or to values of "
+            f"shape {tensor._pattern.values_shape}, but got {describe(data)}. Use `Sparse(dense)`."
+        )
+
+
+@implements(Tensor.module_load)
+def module_load(tensor: Tensor, other: Tensor, assign: bool = False) -> Tensor:
+    """What `load_state_dict` swaps in, under the swap-tensors flag."""
+    source = other if assign or tensor is other else tensor.copy_(other)
+    if not isinstance(source, Sparse):
+        return source.detach()
+    return own(source.values().detach(), source._pattern)

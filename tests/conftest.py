@@ -1,0 +1,36 @@
+import functools
+import importlib
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def torch_sparse_problem():
+    try:
+        importlib.import_module("torch_sparse")
+    except (ImportError, OSError) as error:
+        return f"torch-sparse is not usable ({error}): `make torch-sparse` builds it"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch_sparse") and torch_sparse_problem():
+        required = os.environ.get("SPARSEMOD_REQUIRE_TORCH_SPARSE")
+        (pytest.fail if required else pytest.skip)(torch_sparse_problem())
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
