@@ -5,6 +5,9 @@ from sparsemod import ops as _ops  # noqa: F401
 from sparsemod.errors import DeviceMismatchWarning, PatternMismatchError, UnregisteredSparseWarning
 from sparsemod.modules import find_unregistered, register_sparse
 from sparsemod.parameter import SparseBuffer, SparseParameter
+from sparsemod.plot import spy
+from sparsemod.pruning import dense_state_dict, sparsify
+from sparsemod.rewiring import set_pattern_
 from sparsemod.tensor import Sparse
 
 __all__ = [
@@ -14,6 +17,10 @@ __all__ = [
     "SparseBuffer",
     "SparseParameter",
     "UnregisteredSparseWarning",
+    "dense_state_dict",
     "find_unregistered",
     "register_sparse",
+    "set_pattern_",
+    "sparsify",
+    "spy",
 ]

@@ -36,7 +36,7 @@ def lasting() -> Iterator[None]:
         yield
 
 
-class _Family:
+class Family:
     """What the copies of one pattern on different devices share."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Pattern:
 
     is_known = True
 
-    def __init__(self, indices: Tensor, shape: Sequence[int], family: _Family | None = None):
+    def __init__(self, indices: Tensor, shape: Sequence[int], family: Family | None = None):
         while torch._C._functorch.is_gradtrackingtensor(indices):
             indices = torch._C._functorch.get_unwrapped(indices)
         with lasting():
@@ -69,7 +69,7 @@ class Pattern:
         self.sparse_dim, self.nnz = map(int, indices.shape)
         self.device = indices.device
         self._caches: dict[Hashable, Any] = {}
-        self._family = family or _Family()
+        self._family = family or Family()
         self._family.copies[self.device] = self
         _by_address[_address(self.indices, shape)] = self
 
@@ -203,7 +203,7 @@ class UnknownPattern(Pattern):
     def __init__(self, shape: Sequence[int], sparse_dim: int, nnz: int) -> None:
         self.shape, self.sparse_dim, self.nnz = torch.Size(shape), sparse_dim, nnz
         self.device = torch.device("meta")
-        self._caches, self._family = {}, _Family()
+        self._caches, self._family = {}, Family()
 
     @property
     def indices(self) -> Tensor:  # type: ignore[override]

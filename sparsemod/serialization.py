@@ -24,12 +24,14 @@ def attributes(tensor: Sparse) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in _LOCAL}
 
 
-def received_pattern(values: Tensor, indices: Tensor, shape: Sequence[int]) -> Pattern:
+def received_pattern(
+    values: Tensor, indices: Tensor, shape: Sequence[int], *, copy: bool = True
+) -> Pattern:
     """Check indices that came from a file or another process, and put them beside `values`."""
     if indices.is_meta:
         pattern: Pattern = UnknownPattern(shape, *indices.shape)
     else:
-        pattern = Pattern.checked(indices, shape).to(values.device)
+        pattern = Pattern.checked(indices, shape, copy=copy).to(values.device)
     if not is_plain(values) or values.shape != pattern.values_shape:
         raise ValueError(
             f"A stored sparse tensor of {pattern.describe()} needs dense values of shape "

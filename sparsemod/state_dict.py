@@ -42,7 +42,7 @@ def read(state_dict: Mapping[str, Any], key: str, live: Pattern) -> formats.Part
     stored = as_operand(state_dict[key])
     if isinstance(stored, Sparse):
         _check_shape(stored._pattern.shape, live)
-        return stored.values().detach(), stored._pattern
+        return stored.values(), stored._pattern
     if not isinstance(stored, Tensor):
         raise TypeError(f"Expected a tensor, but the checkpoint holds {describe(stored)}.")
     parts = {suffix: state_dict.get(f"{key}.{suffix}") for suffix in SUFFIXES}
@@ -62,7 +62,7 @@ def read(state_dict: Mapping[str, Any], key: str, live: Pattern) -> formats.Part
             f"Its indices need values of shape {pattern.values_shape}, but the checkpoint holds "
             f"{describe(stored)}. One of the two is truncated."
         )
-    return stored.detach(), pattern
+    return stored, pattern
 
 
 def _check_shape(shape: Any, live: Pattern) -> None:
@@ -108,7 +108,8 @@ def _averaged_pattern(
         return part.shape == exact.shape and torch.allclose(part, exact.to(part), tolerance, 0)
 
     if not (
-        digest is not None
+        live.is_known
+        and digest is not None
         and agrees(digest, torch.tensor(list(live.digest()), device="cpu"))
         and agrees(shape, torch.tensor(live.shape, device="cpu"))
         and agrees(indices, live.indices)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from sparsemod import formats
 from sparsemod.coordinates import check_coordinates
 from sparsemod.pattern import Pattern
 from sparsemod.torch_sparse_methods import TorchSparseMethods
+from sparsemod.tracing import never_compile_alone, refuse_recording
 
 Handler = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
@@ -37,6 +38,8 @@ class Sparse(TorchSparseMethods, Tensor):
 
     _pattern: Pattern
     _stands_for_view = False  # See ops.copies.
+    # A compiled graph would fetch a dynamic nnz from `size()`, which tells of the matrix.
+    _dynamo_static_indices: ClassVar[set[int]] = set(range(64))
     _rewirings = 0  # How often `set_pattern_` changed this tensor.
 
     def __new__(cls, data: Any) -> Sparse:
@@ -80,6 +83,8 @@ class Sparse(TorchSparseMethods, Tensor):
         if torch.compiler.is_dynamo_compiling():  # Which cannot trace the quicker spelling.
             with DisableTorchFunctionSubclass():
                 return torch.ops.aten.alias.default(self)  # type: ignore[no-any-return]
+        if torch._C._is_tracing():
+            raise refuse_recording("torch.jit.trace")
         return Tensor.as_subclass(self, Tensor)
 
     def with_values(self, values: Tensor) -> Sparse:
@@ -149,10 +154,17 @@ class Sparse(TorchSparseMethods, Tensor):
         return wrap(values, pattern)
 
 
+# What the compiler cannot trace as a whole, such as building a pattern, runs eagerly as a whole.
+for _member in (*vars(Sparse).values(), *vars(TorchSparseMethods).values()):
+    never_compile_alone(getattr(_member, "__func__", _member), nor_callees=True)
+
+
 def wrap(values: Tensor, pattern: Pattern) -> Sparse:
     """A sparse view of `values`, which the caller has matched to `pattern`."""
     tensor = values.as_subclass(Sparse)
     tensor._pattern = pattern
+    if torch.compiler.is_dynamo_compiling():  # Which does not find the defaults of the class.
+        tensor._stands_for_view = False
     return tensor
 
 

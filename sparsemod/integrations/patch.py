@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from sparsemod.modules import own_sparse
 from sparsemod.tensor import Sparse
+from sparsemod.tracing import never_compile_alone
 
 W = TypeVar("W", bound=Callable[..., Any])
 
@@ -50,6 +51,8 @@ def _replace(owner: Any, name: str, wrapper: Callable[..., Any], key: str) -> bo
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    for function in (wrapped, wrapper):
+        never_compile_alone(function, nor_callees=False)
     wrapped._sparsemod_wrappers = (*keys, key)  # type: ignore[attr-defined]
     is_static = isinstance(inspect.getattr_static(owner, name), (staticmethod, classmethod))
     setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
@@ -84,5 +87,5 @@ def extend(owner: Any, name: str, item: Any) -> None:
 
 
 def supply(owner: Any, name: str, value: Any) -> None:
-    """Set a name outright: for simulated devices, and for one autograd function's context."""
+    """Set a name outright: a descriptor, or a primitive of the simulated devices."""
     setattr(owner, name, value)

@@ -23,7 +23,7 @@ _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 
 def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bool) -> Tensor:
     if is_transformed():
-        return _TransformedProduct.apply(pattern, values, x, dim, transpose)
+        return _apply(_TransformedProduct, pattern, values, x, dim, transpose)
     if is_traced(values, x):
         return operators.product(values, pattern.indices, pattern.shape, x, dim, transpose)
     if needs_grad(values, x):
@@ -33,7 +33,7 @@ def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bo
 
 def sampled(pattern: Pattern, a: Tensor, b: Tensor, dim: int) -> Tensor:
     if is_transformed():
-        return _TransformedSampled.apply(pattern, a, b, dim)
+        return _apply(_TransformedSampled, pattern, a, b, dim)
     if is_traced(a, b):
         return operators.sampled(pattern.indices, pattern.shape, a, b, dim)
     if needs_grad(a, b):
@@ -45,12 +45,16 @@ def extremes(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> tupl
     """`compute.extremes`, which has no derivative."""
     values, x = values.detach(), x.detach()
     if is_transformed():
-        return _TransformedExtremes.apply(pattern, values, x, largest)
+        return _apply(_TransformedExtremes, pattern, values, x, largest)
     return _run_extremes(pattern, values, x, largest)
 
 
 def needs_grad(a: Tensor, b: Tensor) -> bool:
     return (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
+
+
+def is_eager(a: Tensor, b: Tensor) -> bool:
+    return not (is_transformed() or is_traced(a, b))
 
 
 def is_transformed() -> bool:
@@ -83,13 +87,21 @@ class _Product(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, x = ctx.saved_tensors
-        grad_values = grad_x = None
-        if ctx.needs_input_grad[2]:
-            grad_x = product(ctx.pattern, values.conj(), grad, ctx.dim, not ctx.transpose)
-        if ctx.needs_input_grad[1]:
-            a, b = (x.conj(), grad) if ctx.transpose else (grad, x.conj())
-            grad_values = sampled(ctx.pattern, a, b, ctx.dim)
-        return None, grad_values, grad_x, None, None
+        if values is None or x is None or torch.is_grad_enabled() or not is_eager(grad, x):
+            return _product_backward(ctx, values, x, grad)
+        both = compute.gradients(ctx.pattern, values, x, grad, ctx.dim, ctx.transpose)
+        return None, *both, None, None
+
+
+def _product_backward(ctx: Any, values: Any, x: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """One gradient at a time, each differentiable in turn."""
+    grad_values = grad_x = None
+    if ctx.needs_input_grad[2]:
+        grad_x = product(ctx.pattern, values.conj(), grad, ctx.dim, not ctx.transpose)
+    if ctx.needs_input_grad[1]:
+        a, b = (x.conj(), grad) if ctx.transpose else (grad, x.conj())
+        grad_values = sampled(ctx.pattern, a, b, ctx.dim)
+    return None, grad_values, grad_x, None, None
 
 
 class _Sampled(Function):
@@ -120,7 +132,12 @@ def _save_partners(ctx: Any, a: Tensor, b: Tensor) -> None:
 # every call. Hence a second set of functions, which ordinary training never pays for.
 
 
-class _TransformedProduct(_Product):
+@torch._disable_dynamo  # It would trace `forward` alone, and lose the other rules.
+def _apply(function: type[Function], *inputs: Any) -> Any:
+    return function.apply(*inputs)
+
+
+class _TransformedProduct(Function):
     @staticmethod
     def forward(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bool) -> Tensor:  # type: ignore[override]
         if is_traced(values, x):
@@ -132,6 +149,11 @@ class _TransformedProduct(_Product):
         ctx.pattern, values, x, ctx.dim, ctx.transpose = inputs
         ctx.save_for_backward(values, x)
         ctx.save_for_forward(values, x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        values, x = ctx.saved_tensors
+        return _product_backward(ctx, values, x, grad)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:

@@ -6,20 +6,17 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from sparsemod.kernels import portable
+from sparsemod.kernels import native, portable
 from sparsemod.kernels.checks import check_product, check_sampled, resized
 from sparsemod.pattern import Pattern
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
-# Autograd forbids in-place changes to a view that a custom function returns, so results are
-# reshaped without being recorded as views.
-_reshape = torch.ops.aten._unsafe_view.default
 
 
 def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bool) -> Tensor:
@@ -28,9 +25,12 @@ def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bo
     shape = resized(x.shape, dim, pattern.shape[transpose])
     if not pattern.nnz or not x.numel():
         return x.new_zeros(shape)
+    dtype, values, x, extent = x.dtype, _plain(values), _plain(x), _extent(x, dim)
+    if native.covers(pattern, x):
+        return _cast(native.product(pattern, values, x, extent, transpose, shape), dtype)
     with torch._C._DisableAutocast():
-        result = portable.product(pattern, _plain(values), _batched(x, dim), transpose)
-    return _reshape(result.to(x.dtype), shape)
+        result = portable.product(pattern, values, _batched(x, extent), transpose)
+    return _finished(result, dtype, shape)
 
 
 def sampled(pattern: Pattern, a: Tensor, b: Tensor, dim: int) -> Tensor:
@@ -38,9 +38,34 @@ def sampled(pattern: Pattern, a: Tensor, b: Tensor, dim: int) -> Tensor:
     check_sampled(pattern, a, b, dim)
     if not pattern.nnz or not a.numel():
         return a.new_zeros(pattern.nnz)
+    dtype, a, b, extent = a.dtype, _plain(a), _plain(b), _extent(a, dim)
+    if native.covers(pattern, a):
+        return _cast(native.sampled(pattern, a, b, extent), dtype)
     with torch._C._DisableAutocast():
-        result = portable.sampled(pattern, _batched(a, dim), _batched(b, dim))
-    return _reshape(result.to(a.dtype), [pattern.nnz])
+        result = portable.sampled(pattern, _batched(a, extent), _batched(b, extent))
+    return _finished(result, dtype, [pattern.nnz])
+
+
+def gradients(
+    pattern: Pattern, values: Tensor, x: Tensor, grad: Tensor, dim: int, transpose: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `product` for `values` and for `x`, which share much of their work."""
+    check_product(pattern, values, x, dim, transpose)
+    check_sampled(pattern, *((x, grad) if transpose else (grad, x)), dim)
+    if not pattern.nnz or not x.numel():
+        return values.new_zeros(values.shape), x.new_zeros(x.shape)
+    dtype, extent = x.dtype, _extent(x, dim)
+    if dtype.is_complex:
+        values, x = values.conj(), x.conj()
+    values, x, grad = _plain(values), _plain(x), _plain(grad)
+    if native.covers(pattern, x):
+        grad_values, grad_x = native.gradients(pattern, values, x, grad, extent, transpose)
+        return _cast(grad_values, dtype), _cast(grad_x, dtype)
+    with torch._C._DisableAutocast():
+        grad_values, grad_x = portable.gradients(
+            pattern, values, _batched(x, extent), _batched(grad, extent), transpose
+        )
+    return _finished(grad_values, dtype, values.shape), _finished(grad_x, dtype, x.shape)
 
 
 def extremes(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
@@ -51,17 +76,41 @@ def extremes(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> tupl
     shape = resized(x.shape, -2, pattern.shape[0])
     if not pattern.nnz or not x.numel():
         return x.new_zeros(shape), x.new_full(shape, pattern.nnz, dtype=torch.int64)
-    with torch._C._DisableAutocast():
-        best, winners = portable.extremes(pattern, _plain(values), _batched(x, -2), largest)
-    return _reshape(best.to(x.dtype), shape), _reshape(winners, shape)
+    dtype, values, x, extent = x.dtype, _plain(values), _plain(x), _extent(x, -2)
+    if native.covers(pattern, x):
+        best, winners = native.extremes(pattern, values, x, extent, largest, shape)
+    else:
+        with torch._C._DisableAutocast():
+            best, winners = portable.extremes(pattern, values, _batched(x, extent), largest)
+    return _finished(best, dtype, shape), _finished(winners, torch.int64, shape)
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """`tensor` with its numbers laid out in memory as they read, and at least 32 bits wide."""
+    """`tensor` with its numbers laid out in memory as they read, and floats of 32 bits or more."""
+    tensor = torch._C._functorch.unwrap_if_dead(tensor)
+    if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
     if tensor.dtype in HALF_DTYPES:
-        tensor = tensor.to(torch.float32, memory_format=torch.contiguous_format)
-    return tensor.contiguous().resolve_conj().resolve_neg()
+        return tensor.to(torch.float32, memory_format=torch.contiguous_format)
+    return tensor.contiguous()
 
 
-def _batched(x: Tensor, dim: int) -> Tensor:
-    return _plain(x).view(math.prod(x.shape[:dim]), x.shape[dim], -1)
+def _extent(x: Tensor, dim: int) -> native.Extent:
+    shape = x.shape
+    width = shape[-1] if dim == -2 else 1
+    return x.numel() // (shape[dim] * width), width
+
+
+def _batched(x: Tensor, extent: native.Extent) -> Tensor:
+    return x.view(extent[0], -1, extent[1])
+
+
+def _cast(result: Tensor, dtype: torch.dtype) -> Tensor:
+    return result if result.dtype is dtype else result.to(dtype)
+
+
+def _finished(result: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    # Autograd forbids in-place changes to a view that a custom function returns.
+    if result.shape != tuple(shape) or result._is_view():
+        result = torch.ops.aten._unsafe_view.default(result, shape)
+    return _cast(result, dtype)

@@ -30,6 +30,22 @@ def sampled(pattern: Pattern, a: Tensor, b: Tensor) -> Tensor:
     return result
 
 
+def vector_gradients(
+    pattern: Pattern, values: Tensor, grad: Tensor, x: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The gradients of ``A @ x`` for a vector; that of the values is empty without `x`."""
+    grad_values = values.new_empty(0 if x is None else pattern.nnz)
+    grad_x = grad.new_zeros(pattern.shape[1])
+    for start in range(0, pattern.nnz, CHUNK_ELEMENTS // 8):  # Small enough to stay in the cache.
+        chunk = slice(start, start + CHUNK_ELEMENTS // 8)
+        rows, columns = pattern.indices[:, chunk]
+        scales = grad.index_select(0, rows)
+        if x is not None:
+            torch.mul(x.index_select(0, columns), scales, out=grad_values[chunk])
+        grad_x.scatter_add_(0, columns.long(), scales.mul_(values[chunk]))
+    return grad_values, grad_x
+
+
 def extremes(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
     """Each row's largest or smallest term, and the first entry that attains it."""
     size, width = pattern.shape[0], x.shape[1]

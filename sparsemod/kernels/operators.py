@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from sparsemod.kernels import compute
 from sparsemod.kernels.checks import resized
@@ -19,19 +20,29 @@ from sparsemod.pattern import Pattern
 def product(
     values: Tensor, indices: Tensor, shape: Sequence[int], x: Tensor, dim: int, transpose: bool
 ) -> Tensor:
-    return compute.product(Pattern.owning(indices, shape), values, x, dim, transpose)
+    return compute.product(_enter(indices, shape), values, x, dim, transpose)
 
 
 @torch.library.custom_op("sparsemod::sampled", mutates_args=())
 def sampled(indices: Tensor, shape: Sequence[int], a: Tensor, b: Tensor, dim: int) -> Tensor:
-    return compute.sampled(Pattern.owning(indices, shape), a, b, dim)
+    return compute.sampled(_enter(indices, shape), a, b, dim)
 
 
 @torch.library.custom_op("sparsemod::extremes", mutates_args=())
 def extremes(
     values: Tensor, indices: Tensor, shape: Sequence[int], x: Tensor, largest: bool
 ) -> tuple[Tensor, Tensor]:
-    return compute.extremes(Pattern.owning(indices, shape), values, x, largest)
+    return compute.extremes(_enter(indices, shape), values, x, largest)
+
+
+def _enter(indices: Tensor, shape: Sequence[int]) -> Pattern:
+    # PyTorch would silently take the derivative of an operator in forward mode to be zero.
+    if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+        raise NotImplementedError(
+            "Forward-mode differentiation cannot pass through a traced or exported sparse "
+            "product. Apply it to the original module, or use reverse mode."
+        )
+    return Pattern.owning(indices, shape)
 
 
 @product.register_fake

@@ -45,9 +45,8 @@ def _counts(pattern: Pattern) -> Tensor:
 
 
 def _extreme(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> Tensor:
-    is_plain = not (autograd.is_transformed() or autograd.is_traced(values, x))
     best, winners = autograd.extremes(pattern, values, x, largest)
-    if is_plain and not autograd.needs_grad(values, x):
+    if autograd.is_eager(values, x) and not autograd.needs_grad(values, x):
         return best
     if not pattern.nnz:
         return autograd.product(pattern, values, x, -2, False)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from sparsemod.tensor import Sparse, name_of, unsupported
+from sparsemod.tensor import Sparse, contains_sparse, name_of, unsupported
+from sparsemod.tracing import compiler_is_inspecting, never_compile_alone
 
 _AUGMENTED = "setitem iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor".split()
 _WRITING_OPERATORS = {f"__{name}__" for name in _AUGMENTED}
@@ -40,7 +41,11 @@ class DenseCopy(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs, name = kwargs or {}, name_of(func)
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or compiler_is_inspecting():
+            with torch._C.DisableTorchFunctionSubclass():
+                return _traced(func, args, kwargs)
+        name = name_of(func)
         in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
         writes = in_place or name in _WRITING_OPERATORS or kwargs.get("inplace")
         target = args[0] if args else kwargs.get("tensor")
@@ -54,6 +59,13 @@ class DenseCopy(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(_plain(self))
+
+
+never_compile_alone(DenseCopy.__torch_function__.__func__, nor_callees=True)  # type: ignore[attr-defined]
+
+
+def _traced(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return NotImplemented if contains_sparse([*args, *kwargs.values()]) else func(*args, **kwargs)
 
 
 def _plain(tensor: Tensor) -> Tensor:

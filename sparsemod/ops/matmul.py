@@ -23,6 +23,7 @@ from sparsemod.tensor import (
     unsupported,
     wrap,
 )
+from sparsemod.tracing import TracedTranspose
 
 _REDUCTIONS = {"mean": "mean", "min": "min", "amin": "min", "max": "max", "amax": "max"}
 
@@ -77,6 +78,8 @@ def _sparse_dense(name: str, sparse: Sparse, dense: Tensor, reduce: str = "sum")
         return values.sum().expand(pattern.shape) @ x
     if reduce != "sum":
         return kernels.reduce_matmul(pattern, values, x, reduce)
+    if isinstance(pattern, TracedTranspose):
+        return kernels.matmul(pattern.origin, values[pattern.order_back], x, True)
     return kernels.matmul(pattern, values, x)
 
 
@@ -87,6 +90,8 @@ def _dense_sparse(name: str, dense: Tensor, sparse: Sparse, as_weight: bool = Fa
         raise _shape_error(name, dense, sparse)
     if values.is_meta:
         return x @ values.sum().expand(pattern.shape[::-1] if as_weight else pattern.shape)
+    if isinstance(pattern, TracedTranspose):
+        return kernels.linear(pattern.origin, values[pattern.order_back], x, as_weight)
     return kernels.linear(pattern, values, x, not as_weight)
 
 

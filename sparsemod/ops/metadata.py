@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext
 
 from sparsemod.ops.operands import shape_of, wrap_dim
 from sparsemod.pattern import Pattern
@@ -21,6 +20,7 @@ from sparsemod.tensor import (
     spellings,
     unsupported,
 )
+from sparsemod.tracing import compiler_is_inspecting, refuse_recording
 
 # True of the matrix exactly when true of its values.
 _SHARED_ATTRIBUTES = """
@@ -33,14 +33,6 @@ _SHARED_QUERIES = """
 """.split()
 
 
-def compiler_is_inspecting() -> bool:
-    """Whether the compiler itself is asking, and not the code that it traces.
-
-    It builds its graph over what C++ sees, so it must be told of the values.
-    """
-    return not torch.compiler.is_dynamo_compiling() and TracingContext.try_get() is not None
-
-
 def getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
@@ -49,6 +41,8 @@ def _describes_matrix(func: Any, answer: Callable[..., Any]) -> Handler:
     physical = on_storage(func)
 
     def handler(input: Sparse, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():  # Which asks for the layout before anything else.
+            raise refuse_recording("torch.export")
         if compiler_is_inspecting():
             return physical(input, *args, **kwargs)
         return answer(input._pattern, *args, **kwargs)

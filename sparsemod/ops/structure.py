@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemod import formats
+from sparsemod import formats, tracing
 from sparsemod.ops.copies import read_only
 from sparsemod.ops.metadata import getter
 from sparsemod.ops.operands import colocate, sample, shape_of, wrap_dim
@@ -29,7 +29,7 @@ from sparsemod.torch_sparse_methods import diagonal_indices
 @implements_unary(*spellings("t"), getter("T"), getter("mT"))
 def transposed(input: Sparse) -> Tensor:
     values, pattern = matrix_parts(input, "t")
-    transpose, order = pattern.transposed()
+    transpose, order = tracing.transposed(pattern)
     return read_only(wrap(values if values.is_meta else values.index_select(0, order), transpose))
 
 

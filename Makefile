@@ -1,0 +1,47 @@
+PYTHON ?= python3
+TORCH := 2.13.0
+BIN := .venv/bin
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sparsemod
+WHEELS = $(CACHE)/wheels/torch-$(TORCH)-cp$(shell $(BIN)/python -c "import sys; print(*sys.version_info[:2], sep='')")
+SOURCES := pyproject.toml setup.py $(wildcard sparsemod/kernels/csrc/*)
+
+demo_EXTRAS := scipy,sim
+test_EXTRAS := test,lint
+bench_EXTRAS := bench
+
+.PHONY: demo test lint bench docs torch-sparse
+
+demo: .venv/.with-demo
+	$(BIN)/python examples/quickstart.py $(MATRIX)
+
+test: .venv/.with-test
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/.with-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.with-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/.with-demo
+	$(BIN)/python docs/generate_operations.py > docs/operations.md
+
+# The two builds take about 6 and 17 minutes, so they run side by side and their wheels are kept.
+torch-sparse: .venv/.with-demo
+	$(MAKE) -j2 wheel-torch_scatter wheel-torch_sparse
+	$(BIN)/python -m pip install --quiet --no-deps $(WHEELS)/*.whl
+
+wheel-%:
+	ls $(WHEELS)/$*-*.whl 2>/dev/null || CFLAGS=-g0 CXXFLAGS=-g0 $(BIN)/python -m pip wheel \
+		--no-build-isolation --no-deps --no-cache-dir --wheel-dir $(WHEELS) $*
+
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) wheel
+	touch $@
+
+.venv/.with-%: .venv/.torch $(SOURCES)
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[$($*_EXTRAS)]"
+	touch $@

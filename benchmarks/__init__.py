@@ -1,0 +1,1 @@
+"""Benchmarks of sparsemod against its peers. Run `python -m benchmarks --help`."""

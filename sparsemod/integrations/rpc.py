@@ -1,0 +1,178 @@
+"""``torch.distributed.rpc``. Whatever skips Python's pickler would deliver the values alone."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import operator
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import rpc
+from torch.distributed.rpc import api
+from torch.distributed.rpc.internal import _InternalRPCPickler
+from torch.jit import _builtins
+from torch.utils._pytree import tree_leaves
+
+from sparsemod import serialization
+from sparsemod.integrations import patch
+from sparsemod.pattern import Pattern
+from sparsemod.tensor import HANDLERS, Sparse, own, unsupported
+
+_ENTRY = (rpc, "rpc_sync")
+
+# A pattern that has travelled keeps its token in every process. One that comes again, as it does
+# in each training step, is recognized: it is not checked twice, and it keeps its caches.
+_by_token: weakref.WeakValueDictionary[bytes, Pattern] = weakref.WeakValueDictionary()
+
+
+class _Message:
+    """What one call of a pickler is sending."""
+
+    def __init__(self, pickler: Any, content: Any) -> None:
+        self.pickler = pickler
+        self.content = content.value if isinstance(content, _Opaque) else content
+
+    @functools.cached_property
+    def operands(self) -> set[int]:
+        """What was passed as such or in containers, and not as a part of a module."""
+        return set(map(id, tree_leaves(self.content)))
+
+
+_message: contextvars.ContextVar[_Message] = contextvars.ContextVar("rpc_message")
+
+
+@patch.wrap(_InternalRPCPickler, "serialize")
+def serialize(original: Callable[..., Any], pickler: Any, obj: Any) -> Any:
+    """A subclass may have replaced its table of reducers, so ours is added on each use."""
+    pickler._dispatch_table.setdefault(Sparse, _reduce)
+    token = _message.set(_Message(pickler, obj))
+    try:
+        return original(pickler, obj)
+    finally:
+        _message.reset(token)
+
+
+def _reduce(tensor: Sparse) -> tuple[Any, ...]:
+    message, pattern = _message.get(), tensor._pattern
+    token = pattern.cached("token", lambda: uuid.uuid4().bytes)
+    _by_token.setdefault(token, pattern)
+    # TensorPipe only reads what it sends, and delivers memory that nobody else has.
+    is_private = type(message.pickler) is _InternalRPCPickler and pattern.is_known
+    indices = pattern.indices if is_private else pattern.copy_of_indices()
+    parts = _reduce_values(tensor, message), indices, tuple(pattern.shape)
+    return receive, (*parts, token, is_private, serialization.attributes(tensor))
+
+
+def _reduce_values(tensor: Sparse, message: _Message) -> Any:
+    """What the pickler makes of the values: by default, a place in RPC's tensor table."""
+    reduce = message.pickler._dispatch_table.get(Tensor, operator.methodcaller("__reduce_ex__", 2))
+    # A module's parameter arrives as a leaf, as its dense siblings do.
+    if not isinstance(tensor, nn.Parameter) or id(tensor) in message.operands:
+        try:
+            with torch.enable_grad():
+                return reduce(tensor.values())
+        except RuntimeError:  # Shared memory takes only leaves, and `values()` is a view of one.
+            if not tensor.is_leaf:
+                raise
+    return reduce(tensor.values().detach().requires_grad_(tensor.requires_grad))
+
+
+def receive(
+    reduced_values: Any,
+    indices: Tensor,
+    shape: Sequence[int],
+    token: bytes,
+    is_private: bool,
+    state: dict[str, Any],
+) -> Sparse:
+    """Unpickle a sparse tensor that came over RPC."""
+    rebuild, arguments = reduced_values
+    values = rebuild(*arguments)
+    pattern = _by_token.get(token)
+    if pattern is None or pattern.shape != shape or pattern.values_shape != values.shape:
+        pattern = serialization.received_pattern(values, indices, shape, copy=not is_private)
+        pattern.cached("token", lambda: token)
+        _by_token.setdefault(token, pattern)
+    # Distributed autograd attaches its graph to this very tensor, later: a view would miss it.
+    tensor = own(values, pattern.to(values.device))
+    vars(tensor).update(state)
+    return tensor
+
+
+def call_builtin(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a builtin through Python, where it sees matrices."""
+    return _builtin(name)(*args, **kwargs)
+
+
+# A worker may first import sparsemod while unpickling, on many threads at once. They queue up at
+# the package, whereas entering through a submodule can deadlock with another import.
+for _func in (receive, call_builtin):
+    _func.__module__, _func.__qualname__ = "sparsemod", f"integrations.rpc.{_func.__name__}"
+
+
+@functools.cache
+def _builtin(name: str) -> Any:
+    """The function that RPC knows by a name such as ``aten::add``."""
+    _builtins._get_builtin_table()  # Fills the list.
+    for func, known_as in _builtins._builtin_ops:
+        if known_as == name and func in HANDLERS:
+            return func
+    raise unsupported(name.partition("::")[2])
+
+
+def _has_sparse(*values: Any) -> bool:
+    return any(isinstance(leaf, Sparse) for leaf in tree_leaves(values))
+
+
+def _rerouting(call: Callable[..., Any]) -> Callable[..., Any]:
+    def reroute(
+        original: Callable[..., Any], to: Any, name: str, timeout: float, /, *args: Any, **kw: Any
+    ) -> Any:
+        if not _has_sparse(args, kw):
+            return original(to, name, timeout, *args, **kw)
+        _builtin(name)  # Refuse here what the callee would refuse.
+        return call(to, call_builtin, (name, args, kw), timeout=timeout)
+
+    return reroute
+
+
+patch.wrap(api, "_invoke_rpc_builtin", entry=_ENTRY)(_rerouting(rpc.rpc_async))
+patch.wrap(api, "_invoke_remote_builtin", entry=(rpc, "remote"))(_rerouting(rpc.remote))
+
+
+@patch.wrap(api, "_invoke_rpc_torchscript", entry=_ENTRY)
+@patch.wrap(api, "_invoke_remote_torchscript", entry=(rpc, "remote"))
+def refuse_script(original: Callable[..., Any], to: str, name: str, /, *args: Any, **kw: Any) -> Any:
+    if _has_sparse(args, kw):
+        problem = "is a TorchScript function, which would get a sparse tensor's values alone"
+        raise unsupported(name, problem, "Call a Python function, or pass `W.to_sparse_coo()`.")
+    return original(to, name, *args, **kw)
+
+
+class _Opaque:
+    """Hides a value from TorchScript, so that an `RRef` to it is fetched through the pickler."""
+
+    _torchscript_modifier = torch._jit_internal.FunctionModifiers.IGNORE
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.value], 0)
+
+
+@patch.wrap(api.PyRRef, "__init__")
+def hide(original: Callable[..., None], rref: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+    original(rref, _Opaque(value) if _has_sparse(value) else value, *args, **kwargs)
+
+
+@patch.wrap(api.PyRRef, "local_value")
+@patch.wrap(api.PyRRef, "to_here")
+def reveal(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    value = original(*args, **kwargs)
+    return value.value if isinstance(value, _Opaque) else value

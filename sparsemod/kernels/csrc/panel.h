@@ -1,0 +1,87 @@
+// Copies between a dense operand and a panel: a few of its columns, side by side in each row.
+#pragma once
+
+#include "matrix.h"
+#include "simd.h"
+
+namespace sparsemod {
+
+// A contiguous tensor of shape (batch, rows, width).
+template <class Float>
+struct Dense {
+  Float* data;
+  int64_t rows, width;
+
+  Float* at(int64_t item, int64_t row, int64_t column) const {
+    return data + (item * rows + row) * width + column;
+  }
+};
+
+// Some columns of one item, or all columns of several.
+struct Panel {
+  Range items, columns;
+
+  int64_t width() const { return items.size() * columns.size(); }
+};
+
+// to[j][i] = from[i][j] for i < rows and j < columns. Squares at the edges overlap their
+// neighbours. The inner loop follows the side with the longer stride, which is not in the cache.
+inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride,
+                      int64_t rows, int64_t columns) {
+  const bool has_squares = rows >= kLanes && columns >= kLanes;
+  const int64_t step = has_squares ? kLanes : 1;
+  const auto copy = [&](int64_t i, int64_t j) ALWAYS {
+    if (!has_squares) return void(to[j * to_stride + i] = from[i * from_stride + j]);
+    i = std::min(i, rows - kLanes), j = std::min(j, columns - kLanes);
+    transpose_square(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
+  };
+  if (from_stride > to_stride) {
+    for (int64_t i = 0; i < rows; i += step) {
+      for (int64_t j = 0; j < columns; j += step) copy(i, j);
+    }
+  } else {
+    for (int64_t j = 0; j < columns; j += step) {
+      for (int64_t i = 0; i < rows; i += step) copy(i, j);
+    }
+  }
+}
+
+inline void copy_rows(const float* from, int64_t from_stride, float* to, int64_t to_stride,
+                      int64_t rows, int64_t columns) {
+  const int64_t last = (columns - 1) / kLanes * kLanes;
+  const Prefix tail(columns - last);
+  for (int64_t row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
+    for (int64_t k = 0; k < last; k += kLanes) store(to + k, load(from + k));
+    tail.store(to + last, tail.load(from + last));
+  }
+}
+
+// `stride` is the panel's width, or that rounded up to whole vectors with zeros.
+inline void pack(Dense<const float> from, Panel panel, Range rows, float* to, int64_t stride) {
+  if (panel.width() < stride) {
+    for (int64_t row = 1; row <= rows.size(); ++row) store(to + row * stride - kLanes, Vec{});
+  }
+  const auto source = [&](int64_t i) {
+    return from.at(panel.items.begin + i, rows.begin, panel.columns.begin);
+  };
+  if (from.width == 1) {
+    return transpose(source(0), from.rows, to, stride, panel.items.size(), rows.size());
+  }
+  for (int64_t i = 0, width = panel.columns.size(); i < panel.items.size(); ++i) {
+    copy_rows(source(i), from.width, to + i * width, stride, rows.size(), width);
+  }
+}
+
+inline void unpack(const float* from, int64_t stride, Dense<float> to, Panel panel, Range rows) {
+  const auto target = [&](int64_t i) {
+    return to.at(panel.items.begin + i, rows.begin, panel.columns.begin);
+  };
+  if (to.width == 1) {
+    return transpose(from, stride, target(0), to.rows, rows.size(), panel.items.size());
+  }
+  for (int64_t i = 0, width = panel.columns.size(); i < panel.items.size(); ++i) {
+    copy_rows(from + i * width, stride, target(i), to.width, rows.size(), width);
+  }
+}
+
+}  // namespace sparsemod

@@ -1,0 +1,135 @@
+// The backward pass for a narrow x, in the matrix's own order.
+//
+// Sweeping the transpose means fetching each value, and storing each dot, at a scattered position.
+// For few dense columns that costs more than the arithmetic. Here a task owns some columns of the
+// matrix instead, keeps their rows of the result in its cache a tile at a time, and adds into them.
+
+#include <utility>
+
+#include "matrix.h"
+#include "memory.h"
+#include "parallel.h"
+#include "simd.h"
+
+namespace sparsemod {
+namespace {
+
+constexpr int kMaxVectors = 4;
+
+struct Problem {
+  Matrix matrix;
+  int64_t width;
+  const float *x, *values;
+  float* result;
+  const float* partner;
+  float* dots;
+};
+
+int64_t tiles_per_task(int64_t columns, int64_t width, int64_t tasks) {
+  return ceil_div(columns * 2 * round_up(width, kLanes) * sizeof(float), tasks * tile_bytes());
+}
+
+template <int Vectors, bool Dots>
+void scatter_tile(const Problem p, Range tile, float* slots, int32_t* cursors) {
+  // A column's slot holds its row of sums, then its row of the partner.
+  constexpr int64_t kRow = Vectors * kLanes, kSlot = (Dots ? 2 : 1) * kRow;
+  const auto slot_of = [&](int64_t column) ALWAYS { return slots + (column - tile.begin) * kSlot; };
+  const RowOf<Vectors> narrow(p.width);
+  const int32_t* const indices = p.matrix.indices;
+
+  for (int64_t column = tile.begin; column < tile.end; ++column) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      float* const at = slot_of(column) + v * kLanes;
+      store(at, Vec{});
+      if (Dots) store(at + kRow, narrow.load(p.partner + column * p.width, v));
+    }
+  }
+
+  for (int64_t row = 0; row < p.matrix.rows; ++row) {
+    if (row + kRowsAhead < p.matrix.rows) {
+      prefetch_run(indices + cursors[row + kRowsAhead]);
+      prefetch_run(p.values + cursors[row + kRowsAhead]);
+      if (Dots) prefetch_run(p.dots + cursors[row + kRowsAhead]);
+    }
+    Vec x[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) x[v] = narrow.load(p.x + row * p.width, v);
+
+    const auto visit = [&](int64_t entry) ALWAYS {
+      float* const slot = slot_of(indices[entry]);
+      const float value = p.values[entry];
+      Vec dot{};
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        store(slot + v * kLanes, load(slot + v * kLanes) + value * x[v]);
+        if (Dots) dot += load(slot + kRow + v * kLanes) * x[v];
+      }
+      return dot;
+    };
+    const int64_t row_end = p.matrix.pointers[row + 1];
+    const auto is_due = [&](int64_t at) ALWAYS { return at < row_end && indices[at] < tile.end; };
+
+    int64_t entry = cursors[row];
+    for (; is_due(entry + 3); entry += 4) {
+      Vec spread[4];
+      UNROLL for (int i = 0; i < 4; ++i) spread[i] = visit(entry + i);
+      if (Dots) store(p.dots + entry, sum_each(spread));
+    }
+    for (; is_due(entry); ++entry) {
+      const Vec spread = visit(entry);
+      if (Dots) p.dots[entry] = sum(spread);
+    }
+    cursors[row] = entry;
+  }
+
+  for (int64_t column = tile.begin; column < tile.end; ++column) {
+    Vec sums[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = load(slot_of(column) + v * kLanes);
+    narrow.store(p.result + column * p.width, sums);
+  }
+}
+
+template <bool Dots, int... Index>
+auto kernel_for(int64_t width, std::integer_sequence<int, Index...>) {
+  static constexpr decltype(&scatter_tile<1, Dots>) kernels[] = {scatter_tile<Index + 1, Dots>...};
+  return kernels[(width - 1) / kLanes];
+}
+
+void scatter(const Problem& p, Range columns, int64_t tiles) {
+  const Matrix& matrix = p.matrix;
+  const Buffer<int32_t> cursors(matrix.rows);
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    cursors.data()[row] = matrix.first_entry_from(row, columns.begin);
+  }
+  constexpr std::make_integer_sequence<int, kMaxVectors> widths;
+  const auto kernel = p.dots ? kernel_for<true>(p.width, widths) : kernel_for<false>(p.width, widths);
+  const Scratch slots(ceil_div(columns.size(), tiles) * 2 * round_up(p.width, kLanes));
+  for (int64_t i = 0; i < tiles; ++i) kernel(p, columns.part(i, tiles), slots.data(), cursors.data());
+}
+
+}  // namespace
+
+// Whether `sparsemod_scatter` takes this width, and is likely to beat a sweep of the transpose.
+EXPORT bool sparsemod_scatter_suits(int64_t threads, int64_t rows, int64_t columns, int64_t nnz,
+                                    int64_t width) {
+  const int64_t tiles = threads * tiles_per_task(columns, width, threads);
+  return width <= kMaxVectors * kLanes && nnz / tiles >= kShortestRun * rows;
+}
+
+// result = A.T @ x, and unless they are null, dots = x @ partner.T at A's entries.
+EXPORT bool sparsemod_scatter(Pool::Launch launch, int64_t threads, int64_t rows, int64_t columns,
+                              const int32_t* pointers, const int32_t* indices, int64_t width,
+                              const float* x, const float* values, float* result,
+                              const float* partner, float* dots) {
+  const Problem problem{{rows, columns, pointers, indices}, width, x, values, result, partner, dots};
+  const int64_t nnz = problem.matrix.nnz();
+  const Pool pool = Pool{launch, threads}.sized_for(6.0 * nnz * ceil_div(width, kLanes));
+  const int64_t tiles = tiles_per_task(columns, width, pool.threads);
+  prefer_huge_pages(result, columns * width * sizeof(float));
+  prefer_huge_pages(dots, nnz * sizeof(float));
+  return succeeds([&] {
+    pool.run(pool.threads, [&](int64_t i) {
+      scatter(problem, Range{0, columns}.part(i, pool.threads), tiles);
+    });
+  });
+}
+
+}  // namespace sparsemod

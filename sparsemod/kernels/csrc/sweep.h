@@ -1,0 +1,145 @@
+// The inner loop of matrix products: one pass over some rows, for one panel of dense columns.
+//
+// Each entry (r, c) loads row c of the dense operand x once, and uses it for either or both of
+//   the product   result[r] += value * x[c]
+//   the dots      dots[entry] = partner[r] . x[c]
+// Over the transpose, with the gradient for x, those are the two halves of the backward pass.
+#pragma once
+
+#include <utility>
+
+#include "matrix.h"
+#include "memory.h"
+#include "simd.h"
+
+namespace sparsemod {
+
+constexpr int kMaxVectors = 8;  // A panel's row of sums must fit in registers.
+
+// Rows of floats, `stride` apart, of which `data` is row number `first`.
+template <class Float>
+struct Rows {
+  Float* data;
+  int64_t stride, first;
+
+  Float* operator[](int64_t row) const { return data + (row - first) * stride; }
+};
+
+struct Sweep {
+  Matrix matrix;
+  const float* values;  // Null for no product.
+  float* dots;          // Null for no dots.
+  bool adds_to_dots;
+
+  Range rows;
+  int width;
+  Rows<const float> x, partner;
+  Rows<float> result;
+
+  // Either x is read in place ...
+  const int32_t* order;  // Where each entry's value and dot are; null if at its own position.
+  bool prefetches;
+
+  // ... or it is a packed tile, with rows of whole vectors that end in zeros. Only entries in its
+  // columns count. Several tiles come in order, and `cursors` holds each row's next entry.
+  bool is_packed;
+  Range tile;
+  int32_t* cursors;
+};
+
+template <int Vectors, bool Packed, bool Product, bool Dots>
+void sweep(const Sweep& job) {
+  constexpr int kEntriesAhead = Vectors > 2 ? 8 : 16;
+
+  const Sweep s = job;  // A copy, which no store can alias.
+  const int32_t* const indices = s.matrix.indices;
+  const int64_t last_entry = s.matrix.nnz() - 1;
+  const bool resumes = Packed && s.tile.begin > 0;
+  const RowOf<Vectors> narrow(s.width);
+
+  const auto position = [&](int64_t at) -> int64_t { return Packed || !s.order ? at : s.order[at]; };
+  const auto record = [&](int64_t at, float dot) ALWAYS {
+    float& slot = s.dots[position(at)];
+    slot = s.adds_to_dots ? slot + dot : dot;
+  };
+  const auto prefetch = [&](int64_t at) ALWAYS {
+    const float* x = s.x[indices[at]];
+    UNROLL for (int k = 0; k < Vectors * kLanes; k += kLineFloats) __builtin_prefetch(x + k);
+    __builtin_prefetch(x + s.width - 1);
+    if (Product && s.order) __builtin_prefetch(s.values + s.order[at]);
+    if (Dots && s.order) __builtin_prefetch(s.dots + s.order[at]);
+  };
+
+  for (int64_t row = s.rows.begin; row < s.rows.end; ++row) {
+    int32_t* const cursor = Packed && s.cursors ? s.cursors + (row - s.rows.begin) : nullptr;
+    int64_t entry = cursor ? *cursor : s.matrix.pointers[row];
+    const int64_t row_end = s.matrix.pointers[row + 1];
+    if (cursor && row + kRowsAhead < s.rows.end) {
+      prefetch_run(indices + cursor[kRowsAhead]);
+      if (Product) prefetch_run(s.values + cursor[kRowsAhead]);
+      if (Dots) prefetch_run(s.dots + cursor[kRowsAhead]);
+    }
+
+    Vec sums[Vectors], partner[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      sums[v] = Product && resumes ? narrow.load(s.result[row], v) : Vec{};
+      partner[v] = Dots ? narrow.load(s.partner[row], v) : Vec{};
+    }
+
+    // Adds an entry's term to the sums, and returns its dot, still spread over the lanes.
+    const auto visit = [&](int64_t at) ALWAYS {
+      if (!Packed && s.prefetches) prefetch(std::min(at + kEntriesAhead, last_entry));
+      const float* x = Packed ? s.x.data + (indices[at] - s.x.first) * (Vectors * kLanes)
+                              : s.x.data + indices[at] * s.x.stride;
+      const float value = Product ? s.values[position(at)] : 0;
+      Vec dot{};
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Vec piece = Packed ? load(x + v * kLanes) : narrow.load(x, v);
+        if (Product) sums[v] += value * piece;
+        if (Dots) dot += partner[v] * piece;
+      }
+      return dot;
+    };
+    const auto is_due = [&](int64_t at) ALWAYS {
+      return at < row_end && (!Packed || indices[at] < s.tile.end);
+    };
+
+    if (Packed) {
+      for (; is_due(entry + 3); entry += 4) {
+        Vec spread[4];
+        UNROLL for (int i = 0; i < 4; ++i) spread[i] = visit(entry + i);
+        if (!Dots) continue;
+        const Quad dots = sum_each(spread);
+        store(s.dots + entry, s.adds_to_dots ? load<Quad>(s.dots + entry) + dots : dots);
+      }
+    }
+    for (; is_due(entry); ++entry) {
+      const Vec spread = visit(entry);
+      if (Dots) record(entry, sum(spread));
+    }
+
+    if (cursor) *cursor = entry;
+    if (Product) narrow.store(s.result[row], sums);
+  }
+}
+
+template <bool Packed, bool Product, bool Dots, int... Index>
+void sweep_by_width(const Sweep& job, std::integer_sequence<int, Index...>) {
+  static constexpr void (*kernels[])(const Sweep&) = {sweep<Index + 1, Packed, Product, Dots>...};
+  kernels[(job.width - 1) / kLanes](job);
+}
+
+template <bool Packed>
+void sweep_by_outputs(const Sweep& job) {
+  constexpr std::make_integer_sequence<int, kMaxVectors> widths;
+  if (!job.dots) return sweep_by_width<Packed, true, false>(job, widths);
+  if (!job.values) return sweep_by_width<Packed, false, true>(job, widths);
+  sweep_by_width<Packed, true, true>(job, widths);
+}
+
+// Runs the instance of `sweep` that fits the job.
+inline void run_sweep(const Sweep& job) {
+  job.is_packed ? sweep_by_outputs<true>(job) : sweep_by_outputs<false>(job);
+}
+
+}  // namespace sparsemod

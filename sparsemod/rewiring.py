@@ -1,0 +1,144 @@
+"""Giving a parameter another pattern while it trains."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sparsemod.integrations import optim
+from sparsemod.ops.copies import check_writable
+from sparsemod.parameter import adopt, check_can_adopt, holders
+from sparsemod.pattern import Pattern, coalesce, lasting
+from sparsemod.tensor import Sparse, check_indices_for, describe
+
+# State whose start is not zero. With a step size of zero, Rprop would never move a new entry.
+_STARTS = {
+    (torch.optim.Rprop, "step_size"): "lr",
+    (torch.optim.Adagrad, "sum"): "initial_accumulator_value",
+}
+
+
+def set_pattern_(
+    W: Sparse, indices: Tensor, *, fill: complex = 0.0, optimizer: Optimizer | None = None
+) -> Sparse:
+    """Give `W` another sparsity pattern, in place, and return it.
+
+    Entries in both patterns keep their values and their optimizer state. ``W.grad`` is cleared.
+    Under DDP every rank must call this, and gets the indices of rank 0; nnz cannot change there.
+
+    Args:
+        W: A sparse parameter or buffer.
+        indices: The new positions, ``(sparse_dim, nnz)``, in any order. Repeats count once.
+        fill: The value of new entries.
+        optimizer: The optimizer whose state is to follow. New entries get zero moments.
+    """
+    if not isinstance(W, Sparse):
+        raise TypeError(f"`set_pattern_` takes a SparseParameter, but got {describe(W)}.")
+    wrappers = holders(W)
+    with lasting():
+        if wrappers:
+            pattern = _agreed_pattern(W, indices, fill, optimizer, wrappers[0].process_group)
+        else:
+            _check_arguments(W, fill, optimizer)
+            pattern = _new_pattern(W, indices)
+        _rewire(W, pattern, fill, _stateful(optimizer))
+    return W
+
+
+def _stateful(optimizer: Any) -> Optimizer | None:
+    """The optimizer that has the state, inside ZeRO's, Lightning's or Accelerate's wrapper."""
+    for name in ("optim", "optimizer"):
+        if isinstance(inner := getattr(optimizer, name, None), Optimizer):
+            return _stateful(inner)
+    return optimizer  # type: ignore[no-any-return]
+
+
+def _check_arguments(W: Sparse, fill: complex, optimizer: Optimizer | None) -> None:
+    check_writable("set_pattern_", W)
+    if not isinstance(fill, (int, float, complex)):
+        raise TypeError(f"`fill` must be a number, but got {describe(fill)}.")
+    W.new_full((), fill)  # Raises if the dtype cannot hold it.
+    if optimizer is None:
+        return
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"`optimizer` must be one optimizer, but got {describe(optimizer)}.")
+    if _group_of(optimizer, W) is None:
+        raise ValueError(
+            f"This {type(optimizer).__name__} does not train {describe(W)}. Pass the optimizer "
+            "that does, or none."
+        )
+    inner = _stateful(optimizer)
+    assert inner is not None
+    optim.check_state(inner, W)
+    for key, state in optim.state_tensors(inner, W).items():
+        if isinstance(inner, torch.optim.LBFGS) or state.shape != W._pattern.values_shape:
+            raise NotImplementedError(
+                f"The state {key!r} of {type(inner).__name__} is not one number per entry, so it "
+                "cannot follow a new pattern. Leave `optimizer` out, and make a new one."
+            )
+
+
+def _group_of(optimizer: Optimizer, W: Sparse) -> dict[str, Any] | None:
+    groups = (group for group in optimizer.param_groups if any(p is W for p in group["params"]))
+    return next(groups, None)
+
+
+def _new_pattern(W: Sparse, indices: Tensor) -> Pattern:
+    old = W._pattern
+    check_indices_for(old, indices)
+    indices = indices.to(old.indices.device, torch.int64)
+    _, pattern = coalesce(indices, indices[0], old.shape)
+    if old.matches(pattern):
+        return old
+    check_can_adopt(W, pattern)
+    return pattern
+
+
+def _agreed_pattern(
+    W: Sparse, indices: Tensor, fill: complex, optimizer: Optimizer | None, group: Any
+) -> Pattern:
+    """Rank 0's pattern. If one rank fails, all do, and none is left waiting."""
+    pattern, failure = W._pattern, None
+    try:
+        _check_arguments(W, fill, optimizer)
+        if dist.get_rank(group) == 0:
+            pattern = _new_pattern(W, indices)
+    except (TypeError, ValueError, RuntimeError) as error:
+        failure = error
+    reports: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(reports, failure and (type(failure), str(failure)), group)
+    if failure is not None:
+        raise failure
+    for rank, report in enumerate(reports):
+        if report is not None:
+            raise report[0](f"`set_pattern_` failed on rank {rank}: {report[1]}")
+    shared = pattern.copy_of_indices()
+    dist.broadcast(shared, group=group, group_src=0)
+    return Pattern.checked(shared, pattern.shape, copy=False)
+
+
+def _rewire(W: Sparse, pattern: Pattern, fill: complex, optimizer: Optimizer | None) -> None:
+    old = W._pattern
+    if old.matches(pattern):
+        W.grad = None
+        return
+    sources = old.find(pattern.indices)
+
+    def carried(tensor: Tensor, start: complex) -> Tensor:
+        padded = torch.cat([tensor, tensor.new_full((1, *tensor.shape[1:]), start)])
+        return padded[sources.to(tensor.device)]  # An absent entry's -1 selects the padding.
+
+    adopt(W, carried(W.values(), fill), pattern)
+    W._rewirings += 1
+    group = optimizer and _group_of(optimizer, W)
+    if optimizer is None or not group:  # ZeRO keeps a parameter's state on one rank only.
+        return
+    for key, state in optim.state_tensors(optimizer, W).items():
+        option = next((o for (c, k), o in _STARTS.items() if isinstance(optimizer, c) and k == key), None)
+        start = float(group[option]) if option else 0.0
+        optimizer.state[W][key] = carried(state, start * (1 + 1j) if state.is_complex() else start)
+    optim.claim(optimizer, W)

@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from sparsemod.kernels import library, native
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["portable", "native"])
+def backend(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setattr(native, "library", None)
+    elif native.library is None:
+        pytest.skip("the native kernels are not built, or are turned off")
+
+
+@pytest.fixture(scope="session", params=library.runnable())
+def build(request):
+    """Each build of the native kernels that this processor can run."""
+    return library.load(request.param) or pytest.skip(f"no {request.param} build is installed")

@@ -1,0 +1,162 @@
+"""What the kernels keep, what they allocate, and the settings that they must survive."""
+
+import gc
+import multiprocessing
+import weakref
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
+
+from sparsemod import kernels
+from sparsemod.kernels import gather, openmp
+from sparsemod.pattern import Pattern
+from tests.kernels.oracle import assert_like_dense, dense, dense_reduce, draw, ring, scattered
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+def everything(pattern, values, x):
+    reduced = sum(kernels.reduce_matmul(pattern, values, x, name) for name in ("mean", "max"))
+    return kernels.matmul(pattern, values, x) + kernels.linear(pattern, values, x.T).T + reduced
+
+
+def assert_trains(pattern, function=everything):
+    assert_like_dense(
+        lambda v, x: function(pattern, v, x).contiguous(),
+        lambda v, x: (
+            2 * dense(pattern, v) @ x + sum(dense_reduce(pattern, v, x, r) for r in ("mean", "max"))
+        ),
+        draw(pattern.nnz),
+        draw(pattern.shape[1], 5),
+    )
+
+
+def test_training_after_inference_mode():
+    pattern = ring()
+    with torch.inference_mode():
+        everything(pattern, draw(5), draw(5, 5))
+        kernels.matmul(pattern, draw(5), draw(5, 5), transpose=True)
+    assert_trains(pattern)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_activation_checkpointing(use_reentrant):
+    pattern, leaves = ring(), (draw(5).requires_grad_(), draw(5, 5).requires_grad_())
+    expected = torch.autograd.grad(everything(pattern, *leaves).square().sum(), leaves)
+    checkpoint(everything, pattern, *leaves, use_reentrant=use_reentrant).square().sum().backward()
+    torch.testing.assert_close(tuple(leaf.grad for leaf in leaves), expected)
+
+
+def test_another_default_device_and_dtype():
+    pattern, values, x = ring(), draw(5), draw(5, 5)
+    expected = everything(ring(), values, x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            result = everything(pattern, values, x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(result, expected)
+
+
+def test_indices_may_move_to_shared_memory():
+    pattern = scattered(7, 5)
+    assert_trains(pattern)
+    pattern.indices.share_memory_()
+    assert_trains(pattern)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.skipif(openmp.launch is None, reason="needs PyTorch built with OpenMP")
+def test_a_forked_child_trains_after_its_parent_used_threads():
+    def train():
+        pattern, values = scattered(300, 300), draw(300, 300)
+        values = values[tuple(pattern.indices.long())].requires_grad_()
+        x = draw(300, 40)
+        result = kernels.matmul(pattern, values, x)
+        torch.testing.assert_close(result, dense(pattern, values) @ x, rtol=0, atol=1e-4)
+        result.sum().backward()
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        train()
+        child = multiprocessing.get_context("fork").Process(target=train, daemon=True)
+        child.start()
+        child.join(60)
+        child.kill()
+        assert child.exitcode == 0
+        train()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_saved_tensor_hooks_see_only_what_is_needed():
+    pattern, values, x, saved = ring(), draw(5), draw(5, 2), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), lambda t: t):
+        kernels.matmul(pattern, values, x.clone().requires_grad_())
+        kernels.matmul(pattern, values.requires_grad_(), x)
+    assert saved == [values.shape, x.shape]
+
+
+def test_the_gradient_of_the_values_alone_builds_no_transpose():
+    pattern = scattered(7, 5)
+    kernels.matmul(pattern, draw(pattern.nnz).requires_grad_(), draw(5, 3)).sum().backward()
+    assert "transposed" not in pattern._caches
+
+
+def test_values_swapped_before_backward_raise():
+    values, x = draw(5).requires_grad_(), draw(5, 5).requires_grad_()
+    result = kernels.matmul(ring(), values, x)
+    values.data = draw(2)
+    with pytest.raises(RuntimeError, match="one value per entry"):
+        result.sum().backward()
+
+
+def test_dropping_the_pattern_frees_its_caches_without_gc():
+    pattern = ring()
+    gc.disable()
+    try:
+        assert_trains(pattern)
+        held = [weakref.ref(tensor) for tensor in tensors_of(pattern)]
+        del pattern
+        assert len(held) > 3
+        assert all(reference() is None for reference in held)
+    finally:
+        gc.enable()
+
+
+def tensors_of(thing):
+    if isinstance(thing, Pattern):
+        thing = (thing.indices, *thing._caches.values())
+    if isinstance(thing, tuple):
+        return [tensor for part in thing for tensor in tensors_of(part)]
+    return [thing] if isinstance(thing, torch.Tensor) else []
+
+
+def test_a_pattern_takes_at_most_32_bytes_an_entry_plus_pointers():
+    pattern = scattered(100, 120, 0.5)
+    assert_trains(pattern)
+    assert_trains(pattern.transposed()[0])
+    size = sum(tensor.untyped_storage().nbytes() for tensor in tensors_of(pattern))
+    assert size <= 32 * pattern.nnz + 16 * sum(pattern.shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.complex64, torch.int32])
+def test_no_allocation_is_as_large_as_m_by_n_or_nnz_by_k(monkeypatch, dtype):
+    monkeypatch.setattr(gather, "CHUNK_ELEMENTS", 1 << 16)
+    size, width, is_trained = 2000, 32, dtype != torch.int32
+    pattern = scattered(size, size, 0.02)
+    values, x = (
+        draw(*shape, dtype=dtype).requires_grad_(is_trained)
+        for shape in [(pattern.nnz,), (size, width)]
+    )
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        result = kernels.matmul(pattern, values, x) + kernels.linear(pattern, values, x.T).T
+        result += kernels.reduce_matmul(pattern, values, x, "mean" if dtype.is_complex else "max")
+        if is_trained:
+            result.backward(result.detach())
+    largest = max(event.self_cpu_memory_usage for event in profiler.events())
+    assert 0 < largest < min(size * size, pattern.nnz * width)  # Even at one byte an element.

@@ -1,0 +1,146 @@
+"""Every build of the C++ kernels agrees with the portable path, whatever strategy it picks."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sparsemod import kernels
+from sparsemod.kernels import native
+from sparsemod.pattern import Pattern
+from tests.kernels.oracle import draw, from_mask, ring
+
+AWKWARD = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 30, 33, 48, 64, 65, 81, 100, 128, 129, 200, 257]
+
+
+@contextmanager
+def using(library, threads=2):
+    before = native.library, torch.get_num_threads()
+    native.library = library
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        native.library = before[0]
+        torch.set_num_threads(before[1])
+
+
+def whole_numbers(*shape):
+    """Their sums are exact in any order, so backends must agree to the last bit."""
+    return torch.randint(-3, 4, shape, dtype=torch.float32)
+
+
+def random_pattern(rows, columns, nnz):
+    keys = torch.randint(rows * columns, (nnz,)).unique()
+    return Pattern.checked(torch.stack([keys // columns, keys % columns]), (rows, columns))
+
+
+def every_kernel(pattern, values, x, grad, transpose):
+    """The product, and its gradients together and apart."""
+    results = []
+    for needs in [(True, True), (True, False), (False, True)]:
+        leaves = [t.detach().requires_grad_(n) for t, n in zip((values, x), needs, strict=True)]
+        y = kernels.matmul(pattern, *leaves, transpose)
+        results += [y, *torch.autograd.grad(y, [t for t in leaves if t.requires_grad], grad)]
+    return results
+
+
+def assert_agrees(build, pattern, batch, width, threads, transpose, strided=False):
+    rows, columns = reversed(pattern.shape) if transpose else pattern.shape
+    values = whole_numbers(pattern.nnz)
+    x, grad = whole_numbers(batch, columns, width), whole_numbers(batch, rows, width)
+    if strided:
+        values = whole_numbers(pattern.nnz, 2)[:, 1]
+        x, grad = x.mT.contiguous().mT, grad[:1].expand_as(grad)
+    with using(build, threads):
+        got = every_kernel(pattern, values, x, grad, transpose)
+    with using(None):
+        expected = every_kernel(pattern, values, x, grad, transpose)
+    assert all(map(torch.equal, got, expected))
+
+
+@st.composite
+def patterns(choose):
+    torch.manual_seed(choose(st.integers(0, 1000)))
+    kind = choose(st.sampled_from(["scattered", "empty rows", "full row", "ring"]))
+    rows, columns = (choose(st.sampled_from([1, 2, 15, 16, 17, 50, 131, 300])) for _ in "rc")
+    if kind == "ring":
+        return ring(rows)
+    mask = torch.rand(rows, columns) < choose(st.sampled_from([0.02, 0.2, 0.9]))
+    if kind != "scattered":
+        mask[torch.rand(rows) < 0.7] = False
+    if kind == "full row":
+        mask[choose(st.integers(0, rows - 1))] = True
+    return from_mask(mask)
+
+
+extents = st.one_of(
+    st.tuples(st.integers(1, 3), st.sampled_from(AWKWARD)),
+    st.tuples(st.sampled_from(AWKWARD), st.sampled_from([1, 1, 2, 3, 7])),
+)
+seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+
+
+@seeded
+@given(patterns(), extents, st.sampled_from([1, 2, 3, 4]), st.booleans(), st.booleans())
+def test_products_and_gradients(build, pattern, extent, threads, transpose, strided):
+    assert_agrees(build, pattern, *extent, threads, transpose, strided)
+
+
+@settings(seeded, max_examples=40)
+@given(patterns(), st.integers(1, 3), st.sampled_from(AWKWARD[:14]), st.booleans())
+def test_extremes_and_their_winners(build, pattern, batch, width, largest):
+    values, x = whole_numbers(pattern.nnz), whole_numbers(batch, pattern.shape[1], width)
+    x[torch.rand(x.shape) < 0.01] = torch.inf  # Against a stored zero, that makes NaN.
+    results = []
+    for library in (build, None):
+        with using(library):
+            best, winners = kernels.compute.extremes(pattern, values, x, largest)
+        results.append((best, winners.masked_fill(best.isnan(), -1)))  # Any NaN may win.
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+LARGE = {  # Operands outgrow a 2 MB cache, with the matrix as it is or transposed.
+    "tiled": ((40, 12_000, 60_000), 1, 45),
+    "tiled batch": ((40, 12_000, 60_000), 3, 30),
+    "tiled linear": ((40, 9000, 30_000), 70, 1),
+    "prefetched": ((9000, 9000, 15_000), 1, 70),
+    "folded whole": ((20_000, 20_000, 15_000), 35, 1),
+    "vector": ((300, 500, 40_000), 1, 1),
+}
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("name", LARGE)
+def test_strategies_for_large_operands(build, name, transpose):
+    sizes, batch, width = LARGE[name]
+    assert_agrees(build, random_pattern(*sizes), batch, width, 2, transpose)
+
+
+@pytest.mark.parametrize(("batch", "width"), [(1, 1), (1, 30), (100, 1), (3, 16)])
+def test_python_threads_get_the_same_bits_on_every_run(build, batch, width):
+    pattern = random_pattern(300, 300, 20_000)
+    operands = draw(pattern.nnz), draw(batch, 300, width), draw(batch, 300, width)
+    with using(build), ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(lambda _: every_kernel(pattern, *operands, False), range(8))
+    assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+def test_sizes_past_int32_take_the_portable_path(build):
+    indices = torch.tensor([[0], [0]])
+    with using(build):
+        assert native.covers(Pattern.checked(indices, (5, 2**31 - 2)), draw(1))
+        assert not native.covers(Pattern.checked(indices, (5, 2**31)), draw(1))
+
+
+def test_environment_variable_forces_the_portable_path():
+    script = "from sparsemod.kernels import native; print(native.build, native.library)"
+    environment = {**os.environ, "SPARSEMOD_PORTABLE": "1"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert output.split() == ["portable", "None"]
