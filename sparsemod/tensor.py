@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -301,6 +302,15 @@ def on_storage(func: Any) -> Handler:
     return handler
 
 
+def without_dispatch(func: Any) -> Handler:
+    """PyTorch's Python function `func`, as if its own check for __torch_function__ said no.
+
+    Unlike under `on_storage`, whatever it calls still sees matrices.
+    """
+    namespace = {**func.__globals__, "has_torch_function": lambda arguments: False}
+    return FunctionType(func.__code__, namespace, None, func.__defaults__, func.__closure__)
+
+
 # Operators of optional packages do not exist before those are imported, so they go by name.
 OPERATOR_HANDLERS: dict[str, Handler] = {}
 
@@ -330,4 +340,4 @@ def _store(func: Any, result: Any, out: Any) -> Any:
                 "Pass an `out` of the result's shape, or apply the function to `W.values()`.",
             )
         out.resize_(result.shape)
-    return HANDLERS[Tensor.copy_](out, result)
+    return out.copy_(result)

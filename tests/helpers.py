@@ -27,7 +27,8 @@ def ring(size=5, shift=1, dtype=torch.float64):
 def scattered(rows=5, columns=7, density=0.4, seed=0, dtype=torch.float64):
     generator = torch.Generator().manual_seed(seed)
     mask = torch.rand(rows, columns, generator=generator, device="cpu") < density
-    return torch.randn(rows, columns, generator=generator, dtype=dtype, device="cpu") * mask
+    values = torch.randn(rows, columns, generator=generator, dtype=dtype, device="cpu")
+    return values.where(mask, 0)
 
 
 def with_gaps():
@@ -37,6 +38,22 @@ def with_gaps():
     dense[1], dense[:, 2] = 0, 0
     return dense
 
+
+def coo(indices, values, shape):
+    """A native COO tensor that PyTorch has not checked."""
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
+
+
+def cube():
+    """Three sparse dimensions."""
+    return torch.stack([ring(), ring(shift=2)]).to_sparse()
+
+
+def vector_valued():
+    return torch.stack([ring(), 2 * ring(), 3 * ring()], dim=2).to_sparse(2)
+
+
+each_kind = pytest.mark.parametrize("source", [ring, scattered, cube, vector_valued])
 
 MATRICES = {
     "ring": ring,
@@ -50,6 +67,20 @@ each_matrix = pytest.mark.parametrize("matrix", MATRICES.values(), ids=MATRICES)
 
 def densify(result):
     return result.to_dense() if result.layout != torch.strided else result
+
+
+def assert_holds(tensor, source):
+    """`tensor` is sparse, and stores just the entries of `source`."""
+    assert isinstance(tensor, Sparse)
+    assert_close(tensor.indices().cpu(), Sparse(source).indices().cpu())
+    assert_close(tensor.to_dense().cpu(), densify(source).cpu(), check_dtype=False)
+
+
+def holder(**tensors):
+    module = nn.Module()
+    for name, tensor in tensors.items():
+        setattr(module, name, tensor)
+    return module
 
 
 def assert_like_dense(operation, *operands, reference=None, sparse=(0,), stays_sparse=None):

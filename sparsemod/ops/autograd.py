@@ -20,6 +20,7 @@ from sparsemod.tensor import (
     on_storage,
     spellings,
     unsupported,
+    without_dispatch,
 )
 
 _READABLE = """
@@ -40,6 +41,9 @@ for _func in (
 _requires_grad_ = on_storage(Tensor.requires_grad_)
 _set_requires_grad = on_storage(Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _set_grad = on_storage(Tensor.grad.__set__)  # type: ignore[union-attr]
+# Hooks and recomputation run inside these, and must see matrices.
+_backward = without_dispatch(torch.autograd.backward)
+_grad = without_dispatch(torch.autograd.grad)
 
 
 def _check_trainable(tensor: Sparse, requires_grad: bool) -> None:
@@ -100,17 +104,6 @@ def _seeds(outputs: Any, gradients: Any) -> Any:
     return [_as_gradient(*pair) for pair in zip(outputs, gradients, strict=True)]
 
 
-def _engine(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run backward with __torch_function__ switched on, since hooks and recomputation need it."""
-
-    def edge(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [edge(item) for item in value]
-        return torch.autograd.graph.get_gradient_edge(value) if isinstance(value, Sparse) else value
-
-    return func(*map(edge, args), **{name: edge(value) for name, value in kwargs.items()})
-
-
 def _values_of(outputs: Any) -> list[Any]:
     outputs = outputs if isinstance(outputs, (list, tuple)) else [outputs]
     with torch.enable_grad():
@@ -119,7 +112,7 @@ def _values_of(outputs: Any) -> list[Any]:
 
 @implements(torch.autograd.backward)
 def backward(tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
-    _engine(torch.autograd.backward, _values_of(tensors), _seeds(tensors, grad_tensors), **options)
+    _backward(_values_of(tensors), _seeds(tensors, grad_tensors), **options)
 
 
 @implements(Tensor.backward)
@@ -129,12 +122,4 @@ def tensor_backward(input: Tensor, gradient: Any = None, **options: Any) -> None
 
 @implements(torch.autograd.grad)
 def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
-    materialize = options.pop("materialize_grads", False)  # Which gradient edges do not support.
-    seeds = _seeds(outputs, grad_outputs)
-    results = _engine(torch.autograd.grad, _values_of(outputs), inputs, seeds, **options)
-    if not materialize:
-        return results
-    return tuple(
-        torch.zeros_like(input, requires_grad=True) if result is None else result
-        for input, result in zip(inputs, results, strict=True)
-    )
+    return _grad(_values_of(outputs), inputs, _seeds(outputs, grad_outputs), **options)

@@ -61,6 +61,9 @@ for _func in (Tensor.to, Tensor.type, Tensor.type_as):
     HANDLERS[_func] = _converting(_func)
 HANDLERS[getter("data")] = _converting(lambda values: values.data)
 HANDLERS[Tensor.share_memory_] = on_storage(Tensor.share_memory_)
+HANDLERS[Tensor._indices] = Sparse.indices
+for _name in ("values", "indices", "crow_indices", "col_indices"):  # As in `Tensor.values(W)`.
+    HANDLERS[getattr(Tensor, _name)] = getattr(Sparse, _name)
 
 
 @implements_unary(Tensor.to_dense)
@@ -90,11 +93,6 @@ def coalesce(input: Sparse) -> Sparse:
 @implements_unary(Tensor._coalesced_)
 def mark_coalesced(input: Sparse, coalesced: bool) -> Sparse:
     return input
-
-
-@implements(Tensor._indices)
-def raw_indices(input: Sparse) -> Tensor:
-    return input.indices()
 
 
 @implements(Tensor._values)

@@ -16,9 +16,9 @@ from sparsemod.tensor import (
     implements,
     implements_unary,
     on_storage,
+    own,
     spellings,
     unsupported,
-    wrap,
 )
 
 _MEMORY = """
@@ -57,7 +57,8 @@ def flatten(input: Sparse, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 def view_as(input: Tensor, other: Tensor) -> Tensor:
     if isinstance(input, Sparse) and isinstance(other, Sparse):
         require_same_pattern("view_as", other._pattern, input._pattern)
-        return wrap(input.values(), input._pattern)
+        # One step from `input`: this is how PyTorch finds a leaf's gradient accumulator.
+        return own(input.values(), input._pattern)
     sparse, plain = (input, other) if isinstance(input, Sparse) else (other, input)
     assert isinstance(sparse, Sparse)
     if plain.dim() != 1 and plain.shape != sparse._pattern.values_shape:

@@ -1,12 +1,6 @@
 import pytest
-import torch
 
 from sparsemod.kernels import library, native
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture(params=["portable", "native"])

@@ -1,0 +1,100 @@
+"""Calls all that PyTorch lets a subclass override. Nothing may see the values by accident."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+from torch.overrides import get_overridable_functions
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+from sparsemod import Sparse
+from sparsemod.tensor import HANDLERS, describe, name_of
+from tests.helpers import densify, ring
+
+FUNCTIONS = list(dict.fromkeys(f for group in get_overridable_functions().values() for f in group))
+
+# By design these speak of the storage, of the sparse layout, or of autograd.
+NOT_ABOUT_THE_MATRIX = set(
+    """
+    numel nelement nbytes data_ptr const_data_ptr untyped_storage _cdata zeros_like full_like view
+    reshape flatten view_as empty_like layout is_sparse_csr sparse_dim dense_dim __repr__ __format__
+    __dir__ __reduce_ex__ _is_view _base _version _use_count backward register_hook
+    """.split()
+)
+WRITERS = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__ipow__", "module_load"}
+RANDOM = {"dropout", "rrelu"}
+
+
+def calls(W):
+    dense, vector = ring(shift=2) + 2, torch.arange(1.0, 6, dtype=torch.float64)
+    for others in ([], [0], [1], [-1], [2.0], [0, 1], [W], [dense], [vector], [dense, dense]):
+        yield (W, *others), {}
+    for first in ([dense], [vector], [dense, dense], [torch.tensor([1, 0])]):
+        yield (*first, W), {}
+    for dim in (0, 1, -1):
+        yield (W,), {"dim": dim}
+        yield ([W, W],), {"dim": dim}
+    yield (W,), {"out": vector.clone()}
+    yield (W, vector), {"out": vector.clone()}
+    yield (W, dense), {"out": dense.clone()}
+    yield (vector,), {"out": W}
+    yield (vector, vector), {"out": W}
+
+
+def test_function_without_a_handler_raises():
+    for func in FUNCTIONS:
+        if func not in HANDLERS:
+            with pytest.raises(NotImplementedError, match="to_dense"):
+                Sparse.__torch_function__(func, (Sparse,), (Sparse(ring()),))
+
+
+def is_out_of_place(func):
+    name = name_of(func)
+    writes = name.endswith("_") and not name.endswith("__")
+    return not writes and name not in WRITERS
+
+
+def plain(result):
+    leaves = tree_leaves(tuple(result) if isinstance(result, tuple) else result)
+    return [densify(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+
+
+def attempt(func, args, kwargs):
+    with warnings.catch_warnings(), contextlib.suppress(Exception):
+        warnings.simplefilter("ignore")
+        result = func(*args, **kwargs)
+        return None if result is NotImplemented else plain(result)
+
+
+def test_handled_function_raises_or_gives_the_dense_result():
+    compared, wrong = 0, []
+    for func in filter(is_out_of_place, FUNCTIONS):
+        name = name_of(func)
+        if func not in HANDLERS or name in NOT_ABOUT_THE_MATRIX | RANDOM:
+            continue
+        for (args, kwargs), dense_call in zip(calls(Sparse(ring())), calls(ring()), strict=True):
+            actual = attempt(func, args, kwargs)
+            expected = actual and attempt(func, *dense_call)
+            if expected:
+                compared += 1
+                if not agree(actual, expected):
+                    wrong.append(f"{name}{[*map(describe, args)]} {[*kwargs]}")
+    assert not wrong, "\n".join(wrong)
+    assert compared > 500
+
+
+def agree(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        if isinstance(theirs, torch.Tensor):
+            # An absent entry stays zero against inf and NaN, which 0 / 0 is.
+            if ours.shape == theirs.shape and theirs.is_floating_point():
+                theirs = theirs.masked_fill(theirs.isnan() & (ours == 0), 0)
+            try:
+                assert_close(ours, theirs, equal_nan=True)
+            except AssertionError:
+                return False
+        elif ours != theirs:
+            return False
+    return True

@@ -1,0 +1,141 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+from torch.testing import assert_close
+
+from sparsemod import Sparse, SparseParameter, dense_state_dict, sparsify
+from tests.helpers import assert_holds, holder, ring
+
+pytestmark = pytest.mark.filterwarnings("error:These pruned weights")
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(5, 5), nn.ReLU(), nn.Linear(5, 8)).double()
+
+
+def pruned_mlp():
+    model = mlp()
+    prune.custom_from_mask(model[0], "weight", ring() != 0)
+    prune.l1_unstructured(model[2], "weight", 0.7)
+    return model
+
+
+def sparse_names(model):
+    return [name for name, each in model.named_parameters() if isinstance(each, SparseParameter)]
+
+
+def test_masks_become_patterns():
+    model = pruned_mlp()
+    model[0].weight_orig.data[0] = 0
+    expected = model(ring())
+    expected.sum().backward()
+    gradient = model[0].weight_orig.grad[ring() != 0]
+    assert sparsify(model) is model
+    assert model[0].weight.nnz() == 5 and not model[0]._forward_pre_hooks
+    assert list(dict(model.named_parameters())) == list(dict(mlp().named_parameters()))
+    assert not list(model.buffers())
+    model(ring()).sum().backward()
+    assert_close((model(ring()), model[0].weight.grad), (expected, gradient))
+
+
+def test_default_takes_linear_weights_that_are_half_zeros():
+    model = holder(mlp=mlp(), table=nn.Embedding.from_pretrained(ring()))
+    model.mlp[0].weight.data, model.mlp[2].weight.data[:3] = ring(), 0
+    assert sparse_names(sparsify(copy.deepcopy(model))) == ["mlp.0.weight"]
+    chosen = sparsify(model, filter=lambda name, weight: name in ("mlp.2.weight", "table.weight"))
+    assert sparse_names(chosen) == ["mlp.2.weight", "table.weight"]
+    assert not chosen.table.weight.requires_grad
+    assert_close(chosen.table(torch.tensor([4, 1])), ring()[[4, 1]])
+
+
+def test_tied_weights_stay_tied():
+    def tied():
+        model = nn.Sequential(nn.Embedding(5, 5), nn.Linear(5, 5))
+        model[0].weight = model[1].weight = nn.Parameter(ring().float())
+        return model
+
+    model = sparsify(tied())
+    for each in (model, sparsify(tied(), checkpoint=model.state_dict())):
+        assert each[0].weight is each[1].weight and isinstance(each[0].weight, Sparse)
+        assert_close(each(torch.arange(5)) - each[1].bias, (ring() @ ring().T).float())
+
+
+def test_one_warning_lists_what_stays_dense():
+    model = holder(conv=nn.Conv1d(2, 2, 3), rnn=nn.GRU(3, 3), linear=nn.Linear(4, 4))
+    names = ["conv.weight", "rnn.weight_hh_l0", "linear.weight", "linear.bias"]
+    for module, name in (name.split(".") for name in names):
+        prune.l1_unstructured(getattr(model, module), name, 0.5)
+    with pytest.warns(UserWarning, match="conv.weight, rnn.weight_hh_l0, linear.bias") as caught:
+        sparsify(model)
+    assert len(caught) == 1 and sparse_names(model) == ["linear.weight"]
+    assert prune.is_pruned(model.conv)
+
+
+def encoder_layer():
+    return nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_transformer_gives_the_same_outputs(training, stacked):
+    def build():
+        return nn.TransformerEncoder(encoder_layer(), 2) if stacked else encoder_layer()
+
+    model, reference = build(), build()
+    for module in model.modules():
+        if isinstance(module, (nn.Linear, nn.MultiheadAttention)):
+            name = "weight" if isinstance(module, nn.Linear) else "in_proj_weight"
+            prune.l1_unstructured(module, name, 0.8)
+    sparsify(model)
+    assert len(sparse_names(model)) == 4 * (1 + stacked)
+    assert list(dict(model.named_parameters())) == list(dict(reference.named_parameters()))
+    reference.load_state_dict(dense_state_dict(model))
+    x, padding = torch.randn(3, 4, 8), torch.arange(4) >= torch.tensor([[4], [2], [3]])
+    with torch.set_grad_enabled(training):
+        outputs = [m.train(training)(x, src_key_padding_mask=padding) for m in (model, reference)]
+    assert_close(*(output[~padding] for output in outputs))
+    if training:
+        sum(outputs)[..., 0].sum().backward()
+        for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+            at = tuple(ours.indices()) if isinstance(ours, Sparse) else ...
+            assert_close(ours.grad, theirs.grad[at])
+
+
+@pytest.mark.parametrize("key_size", [8, 6])
+def test_cross_attention(key_size):
+    reference = nn.MultiheadAttention(8, 2, kdim=key_size, vdim=key_size)
+    for weight in reference.parameters():
+        weight.data = torch.randn_like(weight) * (torch.rand_like(weight) < 0.3)
+    model, query = sparsify(copy.deepcopy(reference)), torch.randn(3, 2, 8)
+    key, value = torch.randn(2, 4, 2, key_size)
+    assert len(sparse_names(model)) == (2 if key_size == 8 else 4)
+    for inputs in ((query, key, key), (query, key, value)):
+        assert_close(model(*inputs), reference(*inputs))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_checkpoint_opens_in_a_fresh_model(device):
+    saved = mlp()
+    saved[0].weight = SparseParameter(ring())
+    model = sparsify(mlp().to(device), checkpoint=saved.state_dict())
+    assert sparse_names(model) == ["0.weight"]
+    assert_close(model(ring()), saved(ring()))
+
+
+def test_damaged_checkpoint_converts_nothing():
+    state, model = sparsify(pruned_mlp()).state_dict(), mlp()
+    state["2.weight.indices"][0, 0] = 99
+    with pytest.raises(RuntimeError, match='"2.weight".*Index 99'):
+        sparsify(model, checkpoint=state)
+    assert not sparse_names(model)
+
+
+def test_dense_state_dict_loads_strictly():
+    model, dense = sparsify(pruned_mlp()), mlp()
+    dense.load_state_dict(dense_state_dict(model), strict=True)
+    assert_close(dense(ring()), model(ring()))
+    assert_holds(model[0].weight, dense[0].weight.detach())
