@@ -12,7 +12,14 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("sparsemod/kernels/csrc")
-FLAGS = ["-std=c++17", "-O2", "-g0", "-ftree-vectorize", "-ffp-contract=fast", "-fvisibility=hidden"]
+FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-g0",
+    "-ftree-vectorize",
+    "-ffp-contract=fast",
+    "-fvisibility=hidden",
+]
 
 BUILDS = {"generic": []}
 if platform.machine().lower() in ("x86_64", "amd64"):

@@ -153,7 +153,7 @@ def _restore_order(module: nn.Module) -> None:
 
 def _open(model: M, checkpoint: Mapping[str, Any]) -> M:
     """Convert what `checkpoint` holds as sparse, after checking all of that, and load it."""
-    conversions = []
+    conversions: list[tuple[list[_Use], Sparse]] = []
     for tensor, uses in _uses(model).items():
         keys = [use.key for use in uses if _is_sparse_in(checkpoint, use.key)]
         if not keys:

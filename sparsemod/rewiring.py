@@ -138,7 +138,9 @@ def _rewire(W: Sparse, pattern: Pattern, fill: complex, optimizer: Optimizer | N
     if optimizer is None or not group:  # ZeRO keeps a parameter's state on one rank only.
         return
     for key, state in optim.state_tensors(optimizer, W).items():
-        option = next((o for (c, k), o in _STARTS.items() if isinstance(optimizer, c) and k == key), None)
+        option = next(
+            (o for (c, k), o in _STARTS.items() if isinstance(optimizer, c) and k == key), None
+        )
         start = float(group[option]) if option else 0.0
         optimizer.state[W][key] = carried(state, start * (1 + 1j) if state.is_complex() else start)
     optim.claim(optimizer, W)

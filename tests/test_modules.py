@@ -16,7 +16,9 @@ def test_native_tensors_are_found_and_converted():
     assert register_sparse(model) is model and not find_unregistered(model)
     for name in names:
         assert_holds(getattr(inner, name), ring())
-        assert isinstance(getattr(inner, name), SparseParameter if name == "weight" else SparseBuffer)
+        assert isinstance(
+            getattr(inner, name), SparseParameter if name == "weight" else SparseBuffer
+        )
     assert "inner.buffer" not in model.state_dict() and "inner.loose" in model.state_dict()
 
 

@@ -38,7 +38,9 @@ def _restored(values: Sequence[Any], patterns: dict[int, Pattern]) -> list[Any]:
     return restored
 
 
-@patch.wrap(BackwardHook, "_apply_on_tensors", entry=(torch.nn.Module, "register_full_backward_hook"))
+@patch.wrap(
+    BackwardHook, "_apply_on_tensors", entry=(torch.nn.Module, "register_full_backward_hook")
+)
 def backward_hook(original: Callable[..., Any], hook: Any, fn: Any, args: Any) -> Any:
     patterns = _patterns(args)
     result, positions = original(hook, fn, args)
@@ -51,7 +53,7 @@ def backward_hook(original: Callable[..., Any], hook: Any, fn: Any, args: Any) -
 @patch.wrap(FunctionCtx, "save_for_backward")
 def save_for_backward(original: Callable[..., None], ctx: Any, *tensors: Any) -> None:
     if Sparse in map(type, tensors) and isinstance(ctx, torch._C._FunctionBase):
-        ctx._sparse_patterns = _patterns(tensors)
+        ctx._sparse_patterns = _patterns(tensors)  # type: ignore[attr-defined]
         # Each autograd function has a context class of its own, so no other is affected.
         patch.supply(type(ctx), "saved_tensors", property(_saved_sparse))
     return original(ctx, *tensors)

@@ -50,12 +50,16 @@ def _install() -> bool:
         return lambda *args: compiled(*map(_plain, args))
 
     @patch.wrap(Function, "torch_function_override_enabled")
-    def dispatch(original: Callable[..., bool], function: Any, tx: Any, args: Any, kwargs: Any) -> bool:
+    def dispatch(
+        original: Callable[..., bool], function: Any, tx: Any, args: Any, kwargs: Any
+    ) -> bool:
         """Its list of functions that consult __torch_function__ lacks ``torch.sparse.*``."""
         return original(function, tx, args, kwargs) or (
             function.get_function() in HANDLERS
             and tx.symbolic_torch_function_state.torch_function_subclass_enabled
-            and any(_is_sparse(arg.realize()) for arg in (*args, *kwargs.values()) if arg.is_tensor())
+            and any(
+                _is_sparse(arg.realize()) for arg in (*args, *kwargs.values()) if arg.is_tensor()
+            )
         )
 
     @patch.wrap(Subclass, "as_proxy")

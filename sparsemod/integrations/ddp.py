@@ -1,4 +1,4 @@
-"""``DistributedDataParallel``. Its reducer sees the values; here the ranks agree on the patterns."""
+"""``DistributedDataParallel``. Its reducer sees the values; here ranks agree on the patterns."""
 
 from __future__ import annotations
 
@@ -63,8 +63,8 @@ def _warn_of_unregistered(module: nn.Module) -> None:
     if names:
         warn_caller(
             f"{type(module).__name__} holds sparse tensors that DistributedDataParallel cannot "
-            f"keep equal across ranks: {', '.join(names)}. Wrap each in `sparsemod.SparseParameter` "
-            "or `SparseBuffer`, or call `sparsemod.register_sparse(model)` before wrapping.",
+            f"keep equal across ranks: {', '.join(names)}. Wrap each in `SparseParameter` or "
+            "`SparseBuffer`, or call `sparsemod.register_sparse(model)` before wrapping.",
             UnregisteredSparseWarning,
         )
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from sparsemod.integrations import patch
+from sparsemod.integrations.imports import import_after
 from sparsemod.modules import own_sparse
 from sparsemod.tensor import Sparse, describe, unsupported
 from sparsemod.tracing import never_compile_alone
@@ -89,3 +90,5 @@ class _GuardedData:
 never_compile_alone(_GuardedData.__get__, nor_callees=False)
 never_compile_alone(_GuardedData.__set__, nor_callees=False)
 patch.supply(Tensor, "data", _GuardedData(Tensor.data))
+
+import_after("torch.export._trace", "sparsemod.integrations.export")

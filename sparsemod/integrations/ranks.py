@@ -76,7 +76,8 @@ def _check_kinds(notes: list[dict[str, Any]]) -> None:
     for rank, other in enumerate(notes):
         for name in first | other:
             kinds = [
-                note[name]["kind"] if name in note else "no sparse tensor" for note in (first, other)
+                note[name]["kind"] if name in note else "no sparse tensor"
+                for note in (first, other)
             ]
             if kinds[0] != kinds[1]:
                 raise RuntimeError(

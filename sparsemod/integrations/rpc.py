@@ -147,7 +147,9 @@ patch.wrap(api, "_invoke_remote_builtin", entry=(rpc, "remote"))(_rerouting(rpc.
 
 @patch.wrap(api, "_invoke_rpc_torchscript", entry=_ENTRY)
 @patch.wrap(api, "_invoke_remote_torchscript", entry=(rpc, "remote"))
-def refuse_script(original: Callable[..., Any], to: str, name: str, /, *args: Any, **kw: Any) -> Any:
+def refuse_script(
+    original: Callable[..., Any], to: str, name: str, /, *args: Any, **kw: Any
+) -> Any:
     if _has_sparse(args, kw):
         problem = "is a TorchScript function, which would get a sparse tensor's values alone"
         raise unsupported(name, problem, "Call a Python function, or pass `W.to_sparse_coo()`.")

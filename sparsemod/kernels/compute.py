@@ -18,7 +18,6 @@ from sparsemod.pattern import Pattern
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-
 def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bool) -> Tensor:
     """``op(A)`` applied along `dim` of `x`."""
     check_product(pattern, values, x, dim, transpose)

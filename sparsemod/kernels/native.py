@@ -42,7 +42,9 @@ def sampled(pattern: Pattern, a: Tensor, b: Tensor, extent: Extent) -> Tensor:
     dots = a.new_empty(pattern.nnz)
     is_vector = extent == (1, 1)
     x, partner = (a, b) if is_vector else (b, a)
-    _sweep(pattern, extent, is_vector, x.data_ptr(), None, None, partner.data_ptr(), dots.data_ptr())
+    _sweep(
+        pattern, extent, is_vector, x.data_ptr(), None, None, partner.data_ptr(), dots.data_ptr()
+    )
     return dots
 
 

@@ -56,7 +56,7 @@ def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
         ]
 
 
-def _broadcast_flat(tensors: Sequence[Tensor], devices: Sequence[int]) -> list[Sequence[Tensor]]:
+def _broadcast_flat(tensors: list[Tensor], devices: Sequence[int]) -> list[Sequence[Tensor]]:
     """Send `tensors` as one buffer, and return its pieces on each of ``devices[1:]``."""
     if not _attr(tensors[0], "is_sparse"):
         flats = _broadcast(torch._C._nn.flatten_dense_tensors(tensors), devices)
@@ -107,6 +107,8 @@ def _scatter(
 
 
 def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
+    if destination is None:
+        destination = torch.accelerator.current_device_index()
     with torch._C.DisableTorchFunction():
         if any(_attr(t, "device").type != "sim" for t in tensors):
             raise RuntimeError("Expected all input tensors to be sim tensors")
@@ -124,7 +126,7 @@ def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Ten
         result = torch.empty(
             shape,
             dtype=_attr(tensors[0], "dtype"),
-            device="cpu" if destination == -1 else torch.device("sim", destination),
+            device="cpu" if destination == -1 else sim(destination),
             memory_format=torch.channels_last if channels_last else torch.contiguous_format,
         )
         for chunk, tensor in zip(result.split_with_sizes(sizes, dim), tensors, strict=True):

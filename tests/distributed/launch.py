@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
-TIME_LIMIT = 120
+TIME_LIMIT = 90
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "TP_SOCKET_IFNAME": LOOPBACK}
 

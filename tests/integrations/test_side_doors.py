@@ -60,7 +60,7 @@ def test_scripted_code_refuses_a_sparse_argument(call):
     ],
 )
 def test_recording_a_program_raises(record):
-    with pytest.raises(Exception, match="(?s)sparse tensor.*dense_state_dict"):
+    with pytest.raises(NotImplementedError, match="sparse tensor.*dense_state_dict"):
         record(Layer(SparseParameter(ring())), (X,))
 
 

@@ -104,7 +104,9 @@ def test_bad_source_is_named(ts):
     with pytest.raises(ValueError, match="Index -1"):
         Sparse(ts.SparseTensor(row=index, col=index - 1, **options))
     with pytest.raises(ValueError, match="falls from 99"):
-        Sparse(ts.SparseTensor(rowptr=torch.tensor([0, 99, 2]), col=index, is_sorted=True, **options))
+        Sparse(
+            ts.SparseTensor(rowptr=torch.tensor([0, 99, 2]), col=index, is_sorted=True, **options)
+        )
 
 
 def test_way_back_is_differentiable(ts):

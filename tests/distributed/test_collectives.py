@@ -1,0 +1,87 @@
+"""Collectives, FSDP and distributed checkpoints."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+from sparsemod import PatternMismatchError, Sparse, SparseParameter
+from tests.distributed.launch import on_ranks
+from tests.helpers import Layer, assert_holds, masked, ring
+
+
+@on_ranks(2)
+def test_collectives_move_the_values():
+    def mine():
+        return Sparse(ring() * (1 + dist.get_rank()))
+
+    dist.all_reduce(total := mine())
+    assert_holds(total, 3 * ring())
+    dist.broadcast(second := mine(), src=1)
+    assert_holds(second, 2 * ring())
+    dist.all_gather(both := [mine(), mine()], mine())
+    assert_holds(both[0], ring())
+    assert_holds(both[1], 2 * ring())
+
+
+@pytest.mark.parametrize("more", [0, 1])
+@on_ranks(2)
+def test_other_patterns_raise_on_every_rank(more):
+    mine = ring(shift=2) + more * ring() if dist.get_rank() else ring()
+    for collective in (dist.all_reduce, lambda tensor: dist.broadcast(tensor, 0)):
+        with pytest.raises(PatternMismatchError, match="ranks disagree"):
+            collective(Sparse(mine))
+
+
+@on_ranks(2)
+def test_objects_arrive_whole():
+    dist.all_gather_object(both := [None, None], Sparse(ring(shift=dist.get_rank())))
+    for shift, tensor in enumerate(both):
+        assert_holds(tensor, ring(shift=shift))
+
+
+@on_ranks(2)
+def test_point_to_point_is_refused():
+    for call in (dist.send, dist.recv):
+        with pytest.raises(NotImplementedError, match="send_object_list"):
+            call(Sparse(ring()), 1 - dist.get_rank())
+
+
+def shard(api, model, ignored):
+    from torch.distributed import fsdp
+    from torch.distributed.device_mesh import init_device_mesh
+
+    if api == "fully_shard":
+        mesh = init_device_mesh("cpu", (2,))
+        return fsdp.fully_shard(model, mesh=mesh, ignored_params=set(ignored))
+    cpu = torch.device("cpu")
+    return fsdp.FullyShardedDataParallel(model, ignored_states=ignored or None, device_id=cpu)
+
+
+@pytest.mark.parametrize("api", ["fully_shard", "FullyShardedDataParallel"])
+@on_ranks(2)
+def test_fsdp_takes_only_an_ignored_sparse_parameter(api):
+    with pytest.raises(NotImplementedError, match="`W`.*ignored parameter"):
+        shard(api, Layer(SparseParameter(ring())), [])
+    W, reference = SparseParameter(ring()), Layer(masked(ring()))
+    x = torch.randn(3, 5, dtype=torch.float64)
+    output = shard(api, Layer(W), [W])(x)
+    output.sum().backward()
+    reference(x).sum().backward()
+    assert_close(output, reference(x))
+    assert_close(W.grad, reference.W.grad[ring() != 0])
+
+
+@on_ranks(2)
+def test_distributed_checkpoint_of_a_wrapped_model(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    saved, fresh = (
+        torch.nn.parallel.DistributedDataParallel(Layer(SparseParameter(ring(shift=shift))))
+        for shift in (1, 2)
+    )
+    checkpoint.save(get_model_state_dict(saved), checkpoint_id=tmp_path)
+    checkpoint.load(state := get_model_state_dict(fresh), checkpoint_id=tmp_path)
+    set_model_state_dict(fresh, state)
+    assert_holds(fresh.module.W, ring())
