@@ -8,6 +8,9 @@ if torch.distributed.is_available():
     from sparsemod.integrations import collectives, ddp  # noqa: F401
 
     import_after("torch.distributed.fsdp", "sparsemod.integrations.fsdp")
+    import_after(
+        "torch.distributed.checkpoint.state_dict", "sparsemod.integrations.checkpoint_keys"
+    )
 
 if torch.distributed.is_available() and torch.distributed.rpc.is_available():
     from sparsemod.integrations import rpc  # noqa: F401

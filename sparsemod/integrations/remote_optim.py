@@ -1,6 +1,7 @@
-"""``DistributedOptimizer``, which compiles its optimizers with TorchScript on the owner."""
+"""``DistributedOptimizer``, which compiles its optimizers with TorchScript on the owner.
 
-from __future__ import annotations
+TorchScript reads the annotations here, so they cannot be postponed.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +20,6 @@ from sparsemod.tensor import Sparse, contains_sparse, describe
 class _Checked:
     """PyTorch's own local optimizer, run by Python, which knows the patterns."""
 
-    _torchscript_modifier = torch._jit_internal.FunctionModifiers.IGNORE
-
     def __init__(self, local: Any) -> None:
         self.local = local
         self.patterns = {W: W._pattern for W in local._local_params if isinstance(W, Sparse)}
@@ -37,11 +36,12 @@ class _Checked:
 
 
 class _ScriptFacade(nn.Module):
-    """The caller invokes `step` from TorchScript, where a Python object can sit in an `RRef`."""
+    """The caller invokes `step` from TorchScript, which cannot hold a Python object."""
 
     def __init__(self, optimizer: _Checked) -> None:
         super().__init__()
-        self.optimizer = rpc.RRef(optimizer)
+        self.carrier = torch.empty(0)  # But a tensor keeps its Python attributes.
+        vars(self.carrier)["optimizer"] = optimizer
 
     @torch.jit.export
     def step(self, autograd_ctx_id: int) -> None:
@@ -49,7 +49,7 @@ class _ScriptFacade(nn.Module):
 
     @torch.jit.ignore
     def step_in_python(self, context_id: int) -> None:
-        self.optimizer.local_value().step(context_id)
+        vars(self.carrier)["optimizer"].step(context_id)
 
 
 @patch.wrap(remote, "_new_script_local_optimizer")

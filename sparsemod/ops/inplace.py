@@ -161,7 +161,15 @@ for _name in IN_PLACE:
         HANDLERS[_func] = _in_place(_func, _name)
 for _operator, _name in _OPERATORS.items():
     HANDLERS[getattr(Tensor, _operator)] = _in_place(getattr(Tensor, f"{_name}_"), _name)
-for _func in (F.leaky_relu_, F.elu_, F.hardtanh_, torch.threshold_, F.selu_, F.celu_, torch.dropout_):
+for _func in (
+    F.leaky_relu_,
+    F.elu_,
+    F.hardtanh_,
+    torch.threshold_,
+    F.selu_,
+    F.celu_,
+    torch.dropout_,
+):
     HANDLERS[_func] = _in_place(_func, name_of(_func).rstrip("_"))
 for _func in (nn.init.uniform_, nn.init.normal_, nn.init.constant_):
     implements_unary(_func)(_initializer(_func))

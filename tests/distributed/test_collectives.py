@@ -85,3 +85,18 @@ def test_distributed_checkpoint_of_a_wrapped_model(tmp_path):
     checkpoint.load(state := get_model_state_dict(fresh), checkpoint_id=tmp_path)
     set_model_state_dict(fresh, state)
     assert_holds(fresh.module.W, ring())
+
+
+@on_ranks(2)
+def test_full_state_dict_is_broadcast_whole():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+    model, source = Layer(SparseParameter(ring())), ring(shift=2) + ring(shift=3)
+    state = {} if dist.get_rank() else Layer(SparseParameter(source)).state_dict()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, state, options=options)
+    assert_holds(model.W, source)
+    state = model.state_dict()
+    del state["W.indices"]
+    with pytest.raises(RuntimeError, match="W.indices"):
+        set_model_state_dict(model, state, options=StateDictOptions(full_state_dict=True))

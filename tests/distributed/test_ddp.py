@@ -65,7 +65,7 @@ def assert_trains_alike(ddp, reference, optimizer=None, forward=None, **toleranc
     optimizers = optimizer or sgd(ddp.parameters()), sgd(reference.parameters())
     for number in range(4):
         x = batch(number, reference.W.shape[1])
-        step(forward or ddp, optimizers[0], my_part(x))
+        step(ddp if forward is None else forward, optimizers[0], my_part(x))
         step(reference, optimizers[1], x)
     assert_close(ddp.module.W.to_dense(), reference.W.data, **tolerance)
     assert_close(ddp.module.bias, reference.bias, **tolerance)
@@ -79,9 +79,12 @@ class Traffic(TorchDispatchMode):
         self.tensors = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "c10d":
-            self.tensors += [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-        return func(*args, **kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():  # Pass the call on as C++ made it.
+            if func.namespace == "c10d":
+                self.tensors += [
+                    torch.empty_like(t) for t in tree_leaves(args) if torch.is_tensor(t)
+                ]
+            return func(*args, **kwargs or {})
 
 
 @each_draw
@@ -117,9 +120,7 @@ def test_every_role_adopts_rank_zero_pattern(draw):
 @on_ranks(2)
 def test_tensors_that_are_no_matrices_are_adopted():
     def mine(source):
-        return source if dist.get_rank() == 0 else source.to_dense().flip(1).to_sparse(
-            source.sparse_dim()
-        )
+        return source.to_dense().roll(dist.get_rank(), 1).to_sparse(source.sparse_dim())
 
     model = holder(a=SparseParameter(mine(cube())), b=SparseBuffer(mine(vector_valued())))
     DDP(model)
@@ -223,10 +224,9 @@ def test_no_sync_accumulates():
 
 @on_ranks(2)
 def test_join_with_uneven_inputs():
-    models = pair()[0], DDP(Layer(masked(ring())))
-    for model in models:
-        model.module.mask = SparseBuffer(scattered())
-    models = [DDP(model.module) for model in models]
+    sparse = Layer(SparseParameter(DRAWS["rings"](dist.get_rank())))
+    sparse.mask = SparseBuffer(scattered())
+    models = DDP(sparse), DDP(Layer(masked(ring())))
     for model in models:
         optimizer = sgd(model.parameters())
         with Join([model]):

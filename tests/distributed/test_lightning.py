@@ -41,11 +41,13 @@ def fit(task, epochs, folder, **options):
         precision="64-true",
         max_epochs=epochs,
         default_root_dir=folder,
+        use_distributed_sampler=False,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(task, [my_part(batch(number, 7)) for number in range(2)], **options)
+    parts = [my_part(batch(number, 7)) for number in range(2)]
+    trainer.fit(task, torch.utils.data.DataLoader(parts, batch_size=None), **options)
     return trainer
 
 

@@ -1,6 +1,7 @@
 """RPC over TensorPipe. Worker w0 drives, and w1 and w2 serve."""
 
 import copyreg
+import gc
 import io
 import pickle
 import sys
@@ -184,6 +185,7 @@ def test_distributed_optimizer(name):
     local = kind(reference.parameters(), lr=0.1, **options)
 
     def remote_step():
+        rpc.rpc_sync("w1", gc.collect)  # The optimizer there must outlive this.
         with autograd.context() as context:
             autograd.backward(context, [remote.rpc_sync().forward(X).square().sum()])
             optimizer.step(context)
@@ -229,8 +231,8 @@ class PlainPickler(_InternalRPCPickler):
         return file.getvalue(), []
 
 
-def add_one_in_place(W):
-    W.detach().add_(torch.ones(W.nnz()))
+def double_in_place(W):
+    W.detach().mul_(2)
     return W.detach().to_dense().tolist()
 
 
@@ -240,9 +242,9 @@ def add_one_in_place(W):
 @driver
 def test_pickler_of_a_user(pickler, strategy):
     torch.multiprocessing.set_sharing_strategy(strategy)
-    W, changed = SparseParameter(ring()), ring() + (ring() != 0)
+    W, changed = SparseParameter(ring()), 2 * ring()
     with api._use_rpc_pickler(pickler()):
-        assert rpc.rpc_sync("w1", add_one_in_place, (W,)) == changed.tolist()
+        assert rpc.rpc_sync("w1", double_in_place, (W,)) == changed.tolist()
     assert_holds(W, changed if pickler is SharedMemoryPickler else ring())
 
 
@@ -264,7 +266,9 @@ def test_communication_hook_to_a_parameter_server():
         state.append(None)
         return rpc.rpc_async("w0", average_on_server, (len(state), bucket.buffer()))
 
-    ddp = nn.parallel.DistributedDataParallel(Bags(SparseParameter(ring(shift=1 + dist.get_rank()))))
+    ddp = nn.parallel.DistributedDataParallel(
+        Bags(SparseParameter(ring(shift=1 + dist.get_rank())))
+    )
     ddp.register_comm_hook([], hook)
     assert_trains_alike(ddp, reference := Bags(masked(ring())))
     assert_close(ddp.module.bags.weight, reference.bags.weight)
