@@ -1,6 +1,6 @@
 """Train a sparse layer under DistributedDataParallel. Run it again to resume.
 
-    torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/ddp.py
+torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/ddp.py
 """
 
 import argparse

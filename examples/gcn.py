@@ -71,7 +71,9 @@ def run(graph, train_edges, epochs, progress):
     features = graph.features / graph.features.sum(dim=1, keepdim=True).clamp(min=1)
     model = GCN(graph, train_edges)
     decayed = {"params": model.hidden.parameters(), "weight_decay": 5e-4}
-    optimizer = torch.optim.Adam([decayed, {"params": [model.output.weight, model.adjacency]}], 0.01)
+    optimizer = torch.optim.Adam(
+        [decayed, {"params": [model.output.weight, model.adjacency]}], 0.01
+    )
     history = []
     for _ in range(epochs):
         optimizer.zero_grad()

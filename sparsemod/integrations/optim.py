@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -31,11 +31,9 @@ class _Owner(NamedTuple):
 _owners: weakref.WeakKeyDictionary[Optimizer, dict[Tensor, _Owner]] = weakref.WeakKeyDictionary()
 
 
-def _sparse_parameters(optimizer: Optimizer) -> Iterator[Sparse]:
-    for group in getattr(optimizer, "param_groups", ()):
-        for parameter in group["params"]:
-            if isinstance(parameter, Sparse):
-                yield parameter
+def _sparse_parameters(optimizer: Optimizer) -> list[Sparse]:
+    groups = getattr(optimizer, "param_groups", ())
+    return [each for group in groups for each in group["params"] if isinstance(each, Sparse)]
 
 
 def claim(optimizer: Optimizer, parameter: Sparse) -> None:

@@ -18,6 +18,7 @@ from sparsemod.kernels import compute, operators
 from sparsemod.pattern import Pattern
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_BREAKS_LOSE_GRADIENTS = torch.__version__ < "2.13"
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
@@ -132,8 +133,17 @@ def _save_partners(ctx: Any, a: Tensor, b: Tensor) -> None:
 # every call. Hence a second set of functions, which ordinary training never pays for.
 
 
-@torch._disable_dynamo  # It would trace `forward` alone, and lose the other rules.
 def _apply(function: type[Function], *inputs: Any) -> Any:
+    if _BREAKS_LOSE_GRADIENTS and torch._C._dynamo.eval_frame.get_eval_frame_callback():  # type: ignore[attr-defined]
+        raise NotImplementedError(
+            f"On PyTorch {torch.__version__}, torch.compile can lose gradients of a torch.func "
+            "transform around a sparse product. Leave it uncompiled, or use PyTorch 2.13 or later."
+        )
+    return _apply_eagerly(function, *inputs)
+
+
+@torch._disable_dynamo  # It would trace `forward` alone, and lose the other rules.
+def _apply_eagerly(function: type[Function], *inputs: Any) -> Any:
     return function.apply(*inputs)
 
 

@@ -53,6 +53,7 @@ def extremes(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> tupl
     # The routine reports its winners only if it expects a backward pass.
     with torch.inference_mode(False), torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():
         x = (x.clone() if x.is_inference() else x.detach()).requires_grad_()
+        values = values.clone() if values.is_inference() else values
         best, winners = torch.ops.aten._sparse_mm_reduce_impl(
             _matrix(pattern, values), x, "amax" if largest else "amin"
         )

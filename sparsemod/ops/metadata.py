@@ -24,7 +24,7 @@ from sparsemod.tracing import compiler_is_inspecting, refuse_recording
 
 # True of the matrix exactly when true of its values.
 _SHARED_ATTRIBUTES = """
-    device dtype itemsize name names is_cpu is_cuda is_ipu is_maia is_meta is_mkldnn is_mps is_mtia
+    device dtype itemsize name is_cpu is_cuda is_ipu is_maia is_meta is_mkldnn is_mps is_mtia
     is_nested is_quantized is_vulkan is_xla is_xpu _cdata
 """.split()
 _SHARED_QUERIES = """
@@ -74,6 +74,8 @@ _MATRIX_ANSWERS: dict[Any, Callable[..., Any]] = {
     Tensor._nnz: lambda pattern: pattern.nnz,
     Tensor.is_coalesced: lambda pattern: True,
 }
+if hasattr(Tensor, "names"):
+    _MATRIX_ANSWERS[getter("names")] = lambda pattern: (None,) * len(pattern.shape)
 
 for _func, _answer in _MATRIX_ANSWERS.items():
     HANDLERS[_func] = _describes_matrix(_func, _answer)

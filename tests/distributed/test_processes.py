@@ -1,4 +1,4 @@
-"""torch.multiprocessing. A forked child cannot use its parent's threads, so parents are fresh."""
+"""torch.multiprocessing. Autograd refuses some forks of a used process, so parents are fresh."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from sparsemod import PatternMismatchError, Sparse, SparseParameter, set_pattern_
+from sparsemod.kernels import native
 from tests.distributed.launch import TIME_LIMIT, on_ranks
 from tests.helpers import Layer, assert_holds, holder, masked, ring, scattered, train
 
@@ -29,6 +30,27 @@ def test_hogwild_updates_the_parent(method):
     descend(reference)
     descend(reference)
     assert_holds(model.W, reference.W.data)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@in_new_process
+def test_forked_child_trains_after_its_parent_used_threads(portable):
+    def multiply():
+        dense, x = scattered(300, 300, dtype=torch.float32), torch.randn(300, 40)
+        result = SparseParameter(dense) @ x
+        assert_close(result, dense @ x, rtol=0, atol=1e-4)
+        result.sum().backward()
+
+    if portable:
+        native.library = None
+    torch.set_num_threads(2)
+    multiply()
+    child = mp.get_context("fork").Process(target=multiply, daemon=True)
+    child.start()
+    child.join(TIME_LIMIT / 2)
+    child.kill()
+    assert child.exitcode == 0
+    multiply()
 
 
 def double(inbox, outbox):

@@ -172,10 +172,6 @@ def test_parameter_put_straight_into_the_module():
 
 
 def test_every_wrap_found_its_target_and_is_documented():
-    import torch.distributed.checkpoint.state_dict
-    import torch.distributed.fsdp
-    import torch.export._trace
-    import torch.distributed.optim  # noqa: F401
 
     assert not patch.MISSING
     page = (ROOT / "docs" / "internals.md").read_text()

@@ -1,7 +1,6 @@
 """What the kernels keep, what they allocate, and the settings that they must survive."""
 
 import gc
-import multiprocessing
 import weakref
 
 import pytest
@@ -10,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from sparsemod import kernels
-from sparsemod.kernels import gather, openmp
+from sparsemod.kernels import gather
 from sparsemod.pattern import Pattern
 from tests.kernels.oracle import assert_like_dense, dense, dense_reduce, draw, ring, scattered
 
@@ -66,31 +65,6 @@ def test_indices_may_move_to_shared_memory():
     assert_trains(pattern)
     pattern.indices.share_memory_()
     assert_trains(pattern)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.skipif(openmp.launch is None, reason="needs PyTorch built with OpenMP")
-def test_a_forked_child_trains_after_its_parent_used_threads():
-    def train():
-        pattern, values = scattered(300, 300), draw(300, 300)
-        values = values[tuple(pattern.indices.long())].requires_grad_()
-        x = draw(300, 40)
-        result = kernels.matmul(pattern, values, x)
-        torch.testing.assert_close(result, dense(pattern, values) @ x, rtol=0, atol=1e-4)
-        result.sum().backward()
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        train()
-        child = multiprocessing.get_context("fork").Process(target=train, daemon=True)
-        child.start()
-        child.join(60)
-        child.kill()
-        assert child.exitcode == 0
-        train()
-    finally:
-        torch.set_num_threads(threads)
 
 
 def test_saved_tensor_hooks_see_only_what_is_needed():

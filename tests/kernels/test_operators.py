@@ -73,7 +73,12 @@ def test_a_transform_inside_a_compiled_function(transform):
     values, x = operands(pattern)
     ours = transform(lambda v, x: kernels.matmul(pattern, v, x))
     expected = transform(lambda v, x: dense(pattern, v) @ x)(values, x)
-    torch.testing.assert_close(torch.compile(ours, backend="aot_eager")(values, x), expected)
+    compiled = torch.compile(ours, backend="aot_eager")
+    if torch.__version__ < "2.13":  # Where any graph break inside `jacrev` gives zeros.
+        with pytest.raises(NotImplementedError, match="Leave it uncompiled"):
+            compiled(values, x)
+    else:
+        torch.testing.assert_close(compiled(values, x), expected)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

@@ -86,6 +86,8 @@ def test_handled_function_raises_or_gives_the_dense_result():
 
 
 def agree(actual, expected):
+    if len(actual) != len(expected):
+        return False
     for ours, theirs in zip(actual, expected, strict=True):
         if isinstance(theirs, torch.Tensor):
             # An absent entry stays zero against inf and NaN, which 0 / 0 is.
