@@ -95,6 +95,8 @@ class Pattern:
 
     @property
     def values_shape(self) -> tuple[int, ...]:
+        if self.sparse_dim == len(self.shape):  # Slicing a `Size` is slow.
+            return (self.nnz,)
         return (self.nnz, *self.shape[self.sparse_dim :])
 
     @property
@@ -162,13 +164,12 @@ class Pattern:
 
     def row_pointers(self) -> Tensor:
         """Where each row starts; as narrow as `indices`, unless nnz needs int64."""
+        return self.cached("row_pointers", self._find_row_starts)
 
-        def build() -> Tensor:
-            rows = torch.arange(self.shape[0] + 1, dtype=self.indices.dtype, device=self.device)
-            narrow = index_dtype(self.nnz, *self.shape) == torch.int32
-            return torch.searchsorted(self.indices[0], rows, out_int32=narrow)
-
-        return self.cached("row_pointers", build)
+    def _find_row_starts(self) -> Tensor:
+        rows = torch.arange(self.shape[0] + 1, dtype=self.indices.dtype, device=self.device)
+        narrow = index_dtype(self.nnz, *self.shape) == torch.int32
+        return torch.searchsorted(self.indices[0], rows, out_int32=narrow)
 
     def transposed(self) -> tuple[Pattern, Tensor]:
         """The pattern of the transpose, and the `order` that makes ``values[order]`` its values."""

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from sparsemod.errors import PatternMismatchError
 from sparsemod.integrations import patch
 from sparsemod.ops.arithmetic import KNOWN_PER_VALUE, is_row_sized
+from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse, describe
 
 _FACTORED_STATE = ("row_var", "col_var")  # Adafactor's, for vector values.
@@ -83,19 +84,25 @@ def _pattern_fits(optimizer: Optimizer, parameter: Sparse) -> bool:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for parameter in _sparse_parameters(optimizer):
-        _check_and_claim(optimizer, parameter)
+    parameters = _sparse_parameters(optimizer)
+    owners = _owners.get(optimizer, {}) if parameters else {}
+    for parameter in parameters:
+        pattern = parameter._pattern
+        if not pattern.is_known:
+            continue
+        is_claimed = owners.get(parameter) == (pattern.digest(), parameter._rewirings)
+        if not (is_claimed and _is_per_value(optimizer.state.get(parameter, {}), pattern)):
+            check_state(optimizer, parameter)
+            claim(optimizer, parameter)
+        if is_row_sized(pattern):  # ASGD subtracts its state from the parameter, out of place.
+            for value in state_tensors(optimizer, parameter).values():
+                KNOWN_PER_VALUE[value] = True
 
 
-def _check_and_claim(optimizer: Optimizer, parameter: Sparse) -> None:
-    pattern = parameter._pattern
-    if not pattern.is_known:
-        return
-    check_state(optimizer, parameter)
-    claim(optimizer, parameter)
-    if is_row_sized(pattern):  # ASGD subtracts its state from the parameter, out of place.
-        for value in state_tensors(optimizer, parameter).values():
-            KNOWN_PER_VALUE[value] = True
+def _is_per_value(state: dict[str, Any], pattern: Pattern) -> bool:
+    """The usual case, told quickly: each state is a scalar or has the shape of the values."""
+    shapes = pattern.values_shape, ()
+    return all(getattr(value, "shape", ()) in shapes for value in state.values())
 
 
 register_optimizer_step_pre_hook(_before_step)

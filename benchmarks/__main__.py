@@ -1,0 +1,120 @@
+"""Time sparsemod against its peers, after checking every result, and print Markdown."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import re
+import warnings
+from pathlib import Path
+
+import torch
+
+from benchmarks import distributed, overhead, report, systems, workloads
+from benchmarks.contest import Contest, compare, hold
+from benchmarks.measure import time_in_turns
+from sparsemod.kernels import native
+
+SECTIONS = "main shapes real scale density reductions overhead distributed".split()
+_DENSITIES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+
+
+def contests(builders: workloads.Builders, device: str) -> dict[str, Contest]:
+    makers = systems.PEERS | systems.our_paths(device)
+    return {name: hold(build(device=device), makers) for name, build in builders.items()}
+
+
+def density(device: str) -> None:
+    """Where ``F.linear`` breaks even with a dense weight."""
+    paths = systems.our_paths(device)
+    ratios: dict[str, list[float]] = {path: [] for path in paths}
+    for share in _DENSITIES:
+        contest = hold(workloads.layer(share, device=device), {"dense": systems.dense} | paths, 1.0)
+        for path in paths:
+            ratios[path].append(report.speedup(contest.step, path))
+    rows = ([path, *(f"{ratio:.2f}x" for ratio in ratios[path])] for path in paths)
+    report.table(["density", *(f"{share:.0%}" for share in _DENSITIES)], rows)
+    for path in paths:
+        ahead = [share for share, ratio in zip(_DENSITIES, ratios[path], strict=True) if ratio >= 1]
+        print(f"- {path} is ahead of dense up to a density of {max(ahead, default=0):.0%}")
+    print()
+
+
+def reductions(device: str) -> None:
+    """``torch_sparse.matmul`` on our parameter, checked against it on a `SparseTensor`."""
+    paths = systems.our_paths(device)
+
+    def row(name: str, reduce: str) -> list[str]:
+        workload = workloads.MAIN[name](device=device)
+        makers = {"torch_sparse": systems.torch_sparse} | paths
+        steps = {system: make(workload, reduce=reduce).step for system, make in makers.items()}
+        for path in paths:
+            compare(steps[path](), tuple(t.detach().cpu() for t in steps["torch_sparse"]()))
+        timings = time_in_turns(steps, device)
+        ratios = (f"{report.speedup(timings, path):.2f}x" for path in paths)
+        return [f"{name}, {reduce}", report.milliseconds(timings["torch_sparse"]), *ratios]
+
+    names = ("uniform", "graph", "cora")
+    rows = (row(name, reduce) for name in names for reduce in ("mean", "min", "max"))
+    try:
+        report.table(["", "torch_sparse, ms", *paths], rows)
+    except ImportError as error:
+        print(f"\nLeft out: {error}. `make torch-sparse` builds it.\n")
+
+
+def against_plain(results: dict[str, tuple[float, float]], unit: str) -> None:
+    rows = ([name, f"{a:,.1f}", f"{b:,.1f}", f"{a / b:.2f}x"] for name, (a, b) in results.items())
+    report.table(["", f"sparse, {unit}", f"plain, {unit}", "cost"], rows)
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    name = names[0] if names else platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads, {native.build} kernels"
+
+
+def run(section: str, device: str, chart: Path | None) -> None:
+    if section == "main":
+        results = contests(workloads.MAIN, device)
+        report.summary(results)
+        report.details(results)
+        if chart:
+            report.chart(results, hardware(device), chart.with_stem(f"{chart.stem}-{device}"))
+    elif section == "overhead":
+        against_plain(overhead.microseconds(), "µs")
+        print(f"A pattern with its caches: {overhead.pattern_bytes_per_entry():g} bytes an entry\n")
+    elif section == "distributed":
+        against_plain(distributed.milliseconds((1_000_000, 10_000_000)), "ms")
+    elif section in ("density", "reductions"):
+        (density if section == "density" else reductions)(device)
+    else:
+        sets = {"shapes": workloads.OTHER_SHAPES, "real": workloads.REAL, "scale": workloads.SCALED}
+        if sets[section]:
+            report.summary(contests(sets[section], device))
+        else:
+            print(f"There are no Matrix Market files in {workloads.REAL_MATRICES}.\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"some of: {' '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--chart", type=Path, help="where to draw `main`; the device is appended")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
+    warnings.filterwarnings("ignore", "Sparse .* (beta|implicitly)")
+    torch.set_num_threads(options.threads)
+    for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+        print(f"# {hardware(device)}; PyTorch {torch.__version__}\n")
+        for section in options.sections or SECTIONS:
+            if device == "cpu" or section not in ("overhead", "distributed"):
+                print(f"## {section}\n", flush=True)
+                run(section, device, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""A DDP step, an RPC round trip, and saving plus loading, against the same on plain tensors."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import rpc
+
+from benchmarks.measure import Call, time_once
+from benchmarks.workloads import uniform
+from sparsemod import SparseParameter
+
+_ROUNDS = 21
+
+
+class _Sparse(nn.Module):
+    def __init__(self, W: Tensor) -> None:
+        super().__init__()
+        self.W = W
+
+    def forward(self, scale: Tensor) -> Tensor:
+        return self.W.values().dot(scale)  # Next to no arithmetic, which would hide the traffic.
+
+
+class _Plain(nn.Module):
+    def __init__(self, W: Tensor) -> None:
+        super().__init__()
+        self.values = nn.Parameter(W.values().detach().clone())
+        self.register_buffer("indices", W.indices().int())
+
+    def forward(self, scale: Tensor) -> Tensor:
+        return self.values.dot(scale)
+
+
+def milliseconds(sizes: tuple[int, ...]) -> dict[str, tuple[float, float]]:
+    """The time of each job with a sparse parameter and with plain tensors, on two processes."""
+    for variable in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_work, (folder, sizes), nprocs=2)
+        return json.loads(Path(folder, "results").read_text())
+
+
+def _work(rank: int, folder: str, sizes: tuple[int, ...]) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/rpc")
+    rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+    results = {}
+    for nnz in sizes:
+        W = SparseParameter(uniform(nnz // 200, 20_000, 0.01))
+        jobs: dict[str, Callable[[nn.Module], Call]] = {"DDP step": _ddp_step}
+        if rank == 0:
+            jobs |= {"RPC round trip": _round_trip, "save and load": _save_and_load}
+        calls = {name: (job(_Sparse(W)), job(_Plain(W))) for name, job in jobs.items()}
+        if rank == 0:
+            calls["save and load, another pattern"] = _swap(W), _save_and_load(_Plain(W))
+        for name, pair in calls.items():
+            # A fixed order, since both ranks must take the same steps.
+            rounds = [[time_once(call, "cpu") for call in pair] for _ in range(_ROUNDS)]
+            medians = [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
+            results[f"{name}, {nnz:,} entries"] = medians
+        dist.barrier()
+    if rank == 0:
+        Path(folder, "results").write_text(json.dumps(dict(sorted(results.items()))))
+    rpc.shutdown()
+    dist.destroy_process_group()
+
+
+def _ddp_step(model: nn.Module) -> Call:
+    # Without this, DDP would send the plain model's indices on every step.
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, ["indices"]
+    )
+    ddp = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(ddp.parameters(), lr=1e-3)
+    scale = torch.ones(next(model.parameters()).numel())
+
+    def step() -> None:
+        optimizer.zero_grad()
+        ddp(scale).backward()
+        optimizer.step()
+
+    return step
+
+
+def _echo(value: object) -> object:
+    return value
+
+
+def _round_trip(model: nn.Module) -> Call:
+    tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
+    return lambda: rpc.rpc_sync("w1", _echo, (tensors,))
+
+
+def _save_and_load(model: nn.Module, target: nn.Module | None = None) -> Call:
+    def call() -> None:
+        torch.save(model.state_dict(), file := io.BytesIO())
+        file.seek(0)
+        (model if target is None else target).load_state_dict(torch.load(file))
+
+    return call
+
+
+def _swap(W: Tensor) -> Call:
+    """Load into a fresh model each time, which has to check and hash the indices."""
+    empty = torch.zeros(W.shape, layout=torch.sparse_coo)
+    return lambda: _save_and_load(_Sparse(W), _Sparse(SparseParameter(empty)))()
