@@ -43,6 +43,7 @@ def pattern_bytes_per_entry() -> float:
     pattern = SparseParameter(uniform(2000, 2000, 0.01))._pattern
     transpose, order = pattern.transposed()
     tensors = pattern.indices, transpose.indices, order, transpose.transposed()[1]
+    tensors += (pattern.long_columns(),)
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors) / pattern.nnz
 
 

@@ -162,6 +162,16 @@ class Pattern:
                     self._caches[key] = result
         return self._caches[key]  # type: ignore[no-any-return]
 
+    def columns(self) -> Tensor:
+        """``indices[1]``, which takes longer to say than a small product takes."""
+        return self.cached("columns", lambda: self.indices[1])
+
+    def long_columns(self) -> Tensor:
+        """The columns in int64. A transpose does not keep them: caches have 32 bytes an entry."""
+        if "transpose_of" in self._caches:
+            return self.columns().long()
+        return self.cached("long_columns", self.columns().long)
+
     def row_pointers(self) -> Tensor:
         """Where each row starts; as narrow as `indices`, unless nnz needs int64."""
         return self.cached("row_pointers", self._find_row_starts)

@@ -82,16 +82,21 @@ class _Product(Function):
         ctx: Any, pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bool
     ) -> Tensor:
         ctx.pattern, ctx.dim, ctx.transpose = pattern, dim, transpose
-        _save_partners(ctx, values, x)
+        save_partners(ctx, values, x)
         return compute.product(pattern, values, x, dim, transpose)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, x = ctx.saved_tensors
-        if values is None or x is None or torch.is_grad_enabled() or not is_eager(grad, x):
-            return _product_backward(ctx, values, x, grad)
-        both = compute.gradients(ctx.pattern, values, x, grad, ctx.dim, ctx.transpose)
-        return None, *both, None, None
+        return product_gradients(ctx, values, x, grad)
+
+
+def product_gradients(ctx: Any, values: Any, x: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Both gradients in one pass, where both are wanted and nothing differentiates them."""
+    if values is None or x is None or torch.is_grad_enabled() or not is_eager(grad, x):
+        return _product_backward(ctx, values, x, grad)
+    both = compute.gradients(ctx.pattern, values, x, grad, ctx.dim, ctx.transpose)
+    return None, *both, None, None
 
 
 def _product_backward(ctx: Any, values: Any, x: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -109,7 +114,7 @@ class _Sampled(Function):
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, a: Tensor, b: Tensor, dim: int) -> Tensor:
         ctx.pattern, ctx.dim = pattern, dim
-        _save_partners(ctx, a, b)
+        save_partners(ctx, a, b)
         return compute.sampled(pattern, a, b, dim)
 
     @staticmethod
@@ -123,7 +128,7 @@ class _Sampled(Function):
         return None, grad_a, grad_b, None
 
 
-def _save_partners(ctx: Any, a: Tensor, b: Tensor) -> None:
+def save_partners(ctx: Any, a: Tensor, b: Tensor) -> None:
     """Each operand is needed only for the gradient of the other."""
     needs = ctx.needs_input_grad
     ctx.save_for_backward(a if needs[2] else None, b if needs[1] else None)

@@ -28,7 +28,7 @@ def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bo
     if native.covers(pattern, x):
         return _cast(native.product(pattern, values, x, extent, transpose, shape), dtype)
     with torch._C._DisableAutocast():
-        result = portable.product(pattern, values, _batched(x, extent), transpose)
+        result = portable.product(pattern, values, x, extent, transpose)
     return _finished(result, dtype, shape)
 
 
@@ -41,7 +41,7 @@ def sampled(pattern: Pattern, a: Tensor, b: Tensor, dim: int) -> Tensor:
     if native.covers(pattern, a):
         return _cast(native.sampled(pattern, a, b, extent), dtype)
     with torch._C._DisableAutocast():
-        result = portable.sampled(pattern, _batched(a, extent), _batched(b, extent))
+        result = portable.sampled(pattern, a, b, extent)
     return _finished(result, dtype, [pattern.nnz])
 
 
@@ -61,9 +61,7 @@ def gradients(
         grad_values, grad_x = native.gradients(pattern, values, x, grad, extent, transpose)
         return _cast(grad_values, dtype), _cast(grad_x, dtype)
     with torch._C._DisableAutocast():
-        grad_values, grad_x = portable.gradients(
-            pattern, values, _batched(x, extent), _batched(grad, extent), transpose
-        )
+        grad_values, grad_x = portable.gradients(pattern, values, x, grad, extent, transpose)
     return _finished(grad_values, dtype, values.shape), _finished(grad_x, dtype, x.shape)
 
 
@@ -80,7 +78,7 @@ def extremes(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> tupl
         best, winners = native.extremes(pattern, values, x, extent, largest, shape)
     else:
         with torch._C._DisableAutocast():
-            best, winners = portable.extremes(pattern, values, _batched(x, extent), largest)
+            best, winners = portable.extremes(pattern, values, x, extent, largest)
     return _finished(best, dtype, shape), _finished(winners, torch.int64, shape)
 
 
@@ -98,10 +96,6 @@ def _extent(x: Tensor, dim: int) -> native.Extent:
     shape = x.shape
     width = shape[-1] if dim == -2 else 1
     return x.numel() // (shape[dim] * width), width
-
-
-def _batched(x: Tensor, extent: native.Extent) -> Tensor:
-    return x.view(extent[0], -1, extent[1])
 
 
 def _cast(result: Tensor, dtype: torch.dtype) -> Tensor:

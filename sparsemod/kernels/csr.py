@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsemod.pattern import Pattern
 
 _INT32_MAX = torch.iinfo(torch.int32).max
-_embedding_bag = torch.ops.aten._embedding_bag_forward_only.default
+_embedding_bag = torch._embedding_bag_forward_only
 
 with warnings.catch_warnings():  # PyTorch says once that CSR is in beta; our use is no news.
     warnings.simplefilter("ignore")
@@ -29,7 +29,7 @@ def covers(pattern: Pattern, x: Tensor, width: int) -> bool:
 def product(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
     # `embedding_bag` is the fastest here, but on CUDA it walks each row serially.
     if x.is_cpu and x.dtype is torch.float32 and x.shape[1] > 1:
-        columns, pointers = pattern.indices[1], pattern.row_pointers()
+        columns, pointers = pattern.columns(), pattern.row_pointers()
         return _embedding_bag(x, columns, pointers, False, 0, False, values, True)[0]
     return addmm_product(pattern, values, x)
 
@@ -66,7 +66,7 @@ def extremes(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> tupl
 def _matrix(pattern: Pattern, values: Tensor) -> Tensor:
     return torch.sparse_csr_tensor(
         pattern.row_pointers(),
-        pattern.indices[1],
+        pattern.columns(),
         values,
         pattern.shape,
         device=values.device,

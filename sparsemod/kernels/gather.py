@@ -36,13 +36,14 @@ def vector_gradients(
     """The gradients of ``A @ x`` for a vector; that of the values is empty without `x`."""
     grad_values = values.new_empty(0 if x is None else pattern.nnz)
     grad_x = grad.new_zeros(pattern.shape[1])
-    for start in range(0, pattern.nnz, CHUNK_ELEMENTS // 8):  # Small enough to stay in the cache.
-        chunk = slice(start, start + CHUNK_ELEMENTS // 8)
+    long_columns = pattern.long_columns()
+    for start in range(0, pattern.nnz, CHUNK_ELEMENTS // 4):  # Small enough to stay in the cache.
+        chunk = slice(start, start + CHUNK_ELEMENTS // 4)
         rows, columns = pattern.indices[:, chunk]
         scales = grad.index_select(0, rows)
         if x is not None:
-            torch.mul(x.index_select(0, columns), scales, out=grad_values[chunk])
-        grad_x.scatter_add_(0, columns.long(), scales.mul_(values[chunk]))
+            torch.index_select(x, 0, columns, out=grad_values[chunk]).mul_(scales)
+        grad_x.scatter_add_(0, long_columns[chunk], scales.mul_(values[chunk]))
     return grad_values, grad_x
 
 

@@ -29,7 +29,7 @@ def covers(pattern: Pattern, x: Tensor) -> bool:
 def product(
     pattern: Pattern, values: Tensor, x: Tensor, extent: Extent, transpose: bool, shape: list[int]
 ) -> Tensor:
-    result = x.new_empty(shape)
+    result = x.new_empty(*shape)
     operands = x.data_ptr(), values.data_ptr(), result.data_ptr()
     if extent == (1, 1) and not transpose:
         _call("sparsemod_matvec", pattern, *operands)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsemod import formats, kernels
 from sparsemod.coordinates import join
+from sparsemod.kernels import shortcut
 from sparsemod.ops.arithmetic import add, multiply
 from sparsemod.ops.operands import as_operand, broadcasts_to, colocate, parts_on, shape_of, widened
 from sparsemod.pattern import Pattern, coalesce
@@ -110,6 +111,10 @@ def _sparse_sparse(name: str, left: Sparse, right: Sparse) -> Sparse:
 
 
 def _product(name: str, left: Tensor, right: Tensor) -> Tensor:
+    if not torch.compiler.is_dynamo_compiling() and type(left) is Sparse:
+        result = shortcut.matmul(left._pattern, left.values(), right)
+        if result is not None:
+            return result
     left, right = as_operand(left), as_operand(right)
     if not isinstance(left, Sparse):
         assert isinstance(right, Sparse)

@@ -114,7 +114,10 @@ def test_a_pattern_takes_at_most_32_bytes_an_entry_plus_pointers():
     pattern = scattered(100, 120, 0.5)
     assert_trains(pattern)
     assert_trains(pattern.transposed()[0])
-    size = sum(tensor.untyped_storage().nbytes() for tensor in tensors_of(pattern))
+    for each in (pattern, pattern.transposed()[0]):
+        kernels.matmul(each, draw(each.nnz), draw(each.shape[0]), transpose=True)
+    storages = [tensor.untyped_storage() for tensor in tensors_of(pattern)]
+    size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     assert size <= 32 * pattern.nnz + 16 * sum(pattern.shape)
 
 

@@ -69,7 +69,7 @@ def test_several_padded_panels(monkeypatch, transpose):
 @pytest.mark.parametrize("pattern", [scattered(7, 5), ring()], ids=["scattered", "ring"])
 def test_the_route_that_cuda_takes(monkeypatch, pattern):
     monkeypatch.setattr(csr, "product", csr.addmm_product)
-    monkeypatch.setattr(portable, "_is_cpu_vector", lambda x: False)
+    monkeypatch.setattr(portable, "_is_cpu_vector", lambda x, extent: False)
     assert_products_like_dense(pattern, torch.float32, False)
 
 

@@ -26,6 +26,9 @@ inline int64_t cache_bytes() {
 // The room for a tile of dense rows. Entries and results pass through the cache as well.
 inline int64_t tile_bytes() { return cache_bytes() / 2; }
 
+// The room for a tile in a core's share of the last-level cache, at a modest guess.
+inline int64_t shared_tile_bytes() { return 4 << 20; }
+
 // A tile takes a run of entries out of each row. Shorter runs than this cost more than tiles save,
 // and the hardware does not foresee the jump to the next, so it is prefetched some rows ahead.
 constexpr int64_t kShortestRun = 8, kRowsAhead = 4;

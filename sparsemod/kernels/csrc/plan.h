@@ -2,7 +2,8 @@
 //
 // The cost of a sparse product is that of fetching a row of x for every entry. So where rows are
 // used often enough, a task copies a tile of them into its core's cache and sweeps the entries in
-// that tile's columns. Otherwise it reads x in place, and prefetches.
+// that tile's columns; where tiles would cut the rows short, it takes one large tile and prefetches.
+// Otherwise it reads x in place.
 #pragma once
 
 #include "matrix.h"
@@ -15,7 +16,7 @@ namespace sparsemod {
 struct Plan {
   bool folds;           // Items are too narrow for vectors, so a panel holds several.
   bool packs;           // Tiles of x are copied into the cache.
-  bool prefetches;      // x is read in place, and is larger than the cache.
+  bool prefetches;      // What is read of x is larger than the cache.
   int64_t panel_width;  // At most.
   int64_t tiles;        // Of the matrix's columns.
   int64_t groups;       // A task takes one group of items ...
@@ -23,9 +24,9 @@ struct Plan {
 };
 
 inline Plan make_plan(const Matrix& matrix, int64_t batch, int64_t width, Pool pool) {
-  constexpr int64_t kWidest = kMaxVectors * kLanes;
   constexpr int64_t kMaxGroups = 8;  // Each keeps its own nnz dots.
   constexpr int64_t kMinUses = 4;  // Of a row of x by one task, for a copy to pay.
+  constexpr int64_t kLongRun = 64;  // Of entries in one row and tile.
 
   const bool folds = batch > 1 && width < 8;
   const int64_t columns = folds ? batch * width : width;
@@ -36,16 +37,20 @@ inline Plan make_plan(const Matrix& matrix, int64_t batch, int64_t width, Pool p
   const int64_t chunks = pool.threads / groups;
 
   if (folds || matrix.nnz() >= kMinUses * chunks * matrix.columns) {
-    for (int64_t panel = std::min<int64_t>(kWidest, 64); panel >= 2 * kLanes; panel /= 2) {
+    for (int64_t panel = kWidestPacked; panel >= 2 * kLanes; panel /= 2) {
       const int64_t stride = round_up(std::min(panel, ceil_div(columns, groups)), kLanes);
-      const int64_t tiles = ceil_div(matrix.columns * stride * sizeof(float), tile_bytes());
-      if (tiles == 1 || matrix.nnz() >= kShortestRun * tiles * matrix.rows) {
-        return {folds, true, false, panel, tiles, groups, chunks};
+      const int64_t bytes = matrix.columns * stride * sizeof(float);
+      const int64_t tiles = ceil_div(bytes, tile_bytes());
+      const int64_t run = matrix.nnz() / (tiles * matrix.rows);
+      if (run < kLongRun && bytes <= shared_tile_bytes()) {
+        return {folds, true, bytes > cache_bytes(), panel, 1, groups, chunks};
       }
+      if (run >= kShortestRun) return {folds, true, false, panel, tiles, groups, chunks};
     }
   }
   const bool is_large = matrix.columns * columns * int64_t{sizeof(float)} > cache_bytes();
-  return {folds, false, is_large, kWidest, 1, 1, is_large ? pool.fine_tasks() : pool.threads};
+  return {folds, false, is_large, kWidestInPlace, 1, 1,
+          is_large ? pool.fine_tasks() : pool.threads};
 }
 
 }  // namespace sparsemod

@@ -55,7 +55,7 @@ void scatter_tile(const Problem p, Range tile, float* slots, int32_t* cursors) {
     UNROLL for (int v = 0; v < Vectors; ++v) x[v] = narrow.load(p.x + row * p.width, v);
 
     const auto visit = [&](int64_t entry) ALWAYS {
-      float* const slot = slot_of(indices[entry]);
+      float* const slot = pinned(slot_of(indices[entry]));
       const float value = p.values[entry];
       Vec dot{};
       UNROLL for (int v = 0; v < Vectors; ++v) {

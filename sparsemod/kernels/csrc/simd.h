@@ -40,6 +40,21 @@ INLINE void store(float* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// Keep a value in one register. Left alone, GCC loads a vector again for each use, and adds up an
+// address again in each load.
+template <class T>
+INLINE T* pinned(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+INLINE Vec pinned(Vec v) {
+#if defined(__AVX2__)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 // Each instruction set supplies:
 //   Prefix        loads and stores of the first 1 to kLanes lanes; the others load as zero
 //   zip           a0 b0 a1 b1 ..., the first half into `low` and the second into `high`

@@ -14,7 +14,9 @@
 
 namespace sparsemod {
 
-constexpr int kMaxVectors = 8;  // A panel's row of sums must fit in registers.
+// The widest panels, in floats. A packed one keeps its sums and its partner's row in registers.
+// In place, each further pass over a row of x costs more than some spills do.
+constexpr int kWidestPacked = std::max(32, 4 * kLanes), kWidestInPlace = std::min(128, 16 * kLanes);
 
 // Rows of floats, `stride` apart, of which `data` is row number `first`.
 template <class Float>
@@ -35,10 +37,10 @@ struct Sweep {
   int width;
   Rows<const float> x, partner;
   Rows<float> result;
+  bool prefetches;  // Rows of x, all of which must then be there.
 
   // Either x is read in place ...
   const int32_t* order;  // Where each entry's value and dot are; null if at its own position.
-  bool prefetches;
 
   // ... or it is a packed tile, with rows of whole vectors that end in zeros. Only entries in its
   // columns count. Several tiles come in order, and `cursors` holds each row's next entry.
@@ -49,7 +51,7 @@ struct Sweep {
 
 template <int Vectors, bool Packed, bool Product, bool Dots>
 void sweep(const Sweep& job) {
-  constexpr int kEntriesAhead = Vectors > 2 ? 8 : 16;
+  constexpr int kEntriesAhead = Vectors > 2 ? 8 : 16, kPackedAhead = 16;
 
   const Sweep s = job;  // A copy, which no store can alias.
   const int32_t* const indices = s.matrix.indices;
@@ -62,9 +64,14 @@ void sweep(const Sweep& job) {
     float& slot = s.dots[position(at)];
     slot = s.adds_to_dots ? slot + dot : dot;
   };
+  const auto row_of_x = [&](int64_t at) ALWAYS {
+    return Packed ? s.x.data + (indices[at] - s.x.first) * (Vectors * kLanes)
+                  : s.x.data + indices[at] * s.x.stride;
+  };
   const auto prefetch = [&](int64_t at) ALWAYS {
-    const float* x = s.x[indices[at]];
+    const float* x = row_of_x(at);
     UNROLL for (int k = 0; k < Vectors * kLanes; k += kLineFloats) __builtin_prefetch(x + k);
+    if (Packed) return;
     __builtin_prefetch(x + s.width - 1);
     if (Product && s.order) __builtin_prefetch(s.values + s.order[at]);
     if (Dots && s.order) __builtin_prefetch(s.dots + s.order[at]);
@@ -89,14 +96,14 @@ void sweep(const Sweep& job) {
     // Adds an entry's term to the sums, and returns its dot, still spread over the lanes.
     const auto visit = [&](int64_t at) ALWAYS {
       if (!Packed && s.prefetches) prefetch(std::min(at + kEntriesAhead, last_entry));
-      const float* x = Packed ? s.x.data + (indices[at] - s.x.first) * (Vectors * kLanes)
-                              : s.x.data + indices[at] * s.x.stride;
+      const float* x = pinned(row_of_x(at));
       const float value = Product ? s.values[position(at)] : 0;
       Vec dot{};
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Vec piece = Packed ? load(x + v * kLanes) : narrow.load(x, v);
+        Vec piece = Packed ? load(x + v * kLanes) : narrow.load(x, v);
+        if (Product && Dots) piece = pinned(piece);
         if (Product) sums[v] += value * piece;
-        if (Dots) dot += partner[v] * piece;
+        if (Dots) dot = v ? dot + partner[v] * piece : partner[v] * piece;
       }
       return dot;
     };
@@ -106,6 +113,9 @@ void sweep(const Sweep& job) {
 
     if (Packed) {
       for (; is_due(entry + 3); entry += 4) {
+        if (s.prefetches && entry + kPackedAhead + 3 <= last_entry) {
+          UNROLL for (int i = 0; i < 4; ++i) prefetch(entry + kPackedAhead + i);
+        }
         Vec spread[4];
         UNROLL for (int i = 0; i < 4; ++i) spread[i] = visit(entry + i);
         if (!Dots) continue;
@@ -131,7 +141,7 @@ void sweep_by_width(const Sweep& job, std::integer_sequence<int, Index...>) {
 
 template <bool Packed>
 void sweep_by_outputs(const Sweep& job) {
-  constexpr std::make_integer_sequence<int, kMaxVectors> widths;
+  constexpr std::make_integer_sequence<int, (Packed ? kWidestPacked : kWidestInPlace) / kLanes> widths;
   if (!job.dots) return sweep_by_width<Packed, true, false>(job, widths);
   if (!job.values) return sweep_by_width<Packed, false, true>(job, widths);
   sweep_by_width<Packed, true, true>(job, widths);
