@@ -20,7 +20,7 @@ from benchmarks.measure import Call, time_once
 from benchmarks.workloads import uniform
 from sparsemod import SparseParameter
 
-_ROUNDS = 21
+_ROUNDS = 41
 
 
 class _Sparse(nn.Module):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 _INT32_MAX = torch.iinfo(torch.int32).max
 _INT64_MAX = torch.iinfo(torch.int64).max
+_CACHED_ENTRIES = 1 << 17
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -70,15 +71,23 @@ def sort_keys(indices: Tensor, shape: Sequence[int]) -> Tensor:
     sizes = shape[: len(indices)]
     if math.prod(sizes) > _INT64_MAX and indices.shape[1]:
         return torch.unique(indices, dim=1, return_inverse=True)[1]
-    keys = indices[0].to(index_dtype(math.prod(sizes)), copy=True)
+    dtype = index_dtype(math.prod(sizes), *sizes)
+    keys = indices[0].to(dtype)
     for index, size in zip(indices[1:], sizes[1:], strict=True):
-        keys.mul_(size).add_(index)
+        keys = torch.add(index.to(dtype), keys, alpha=size)
     return keys
 
 
 def is_ordered(keys: Tensor) -> bool:
     """Whether the entries with these keys are sorted and free of duplicates."""
-    return not (keys[1:] <= keys[:-1]).any()
+    return len(keys) < 2 or bool(keys.diff().amin() > 0)
+
+
+def are_ordered(indices: Tensor, shape: Sequence[int]) -> bool:
+    """`is_ordered` for indices that are in range. On the CPU, it stays within the cache."""
+    step = _CACHED_ENTRIES if indices.is_cpu else max(1, indices.shape[1])
+    runs = (indices[:, start : start + step + 1] for start in range(0, indices.shape[1], step))
+    return all(is_ordered(sort_keys(run, shape)) for run in runs)
 
 
 def join(keys: Tensor, sorted_keys: Tensor) -> tuple[Tensor, Tensor]:

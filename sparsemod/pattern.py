@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sparsemod.coordinates import check_coordinates, index_dtype, is_ordered, sort_keys
+from sparsemod.coordinates import are_ordered, check_coordinates, index_dtype, is_ordered, sort_keys
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class Pattern:
     def checked(cls, indices: Tensor, shape: Sequence[int], *, copy: bool = True) -> Pattern:
         """The pattern with these indices, which must be in range, sorted and unique."""
         check_coordinates(indices, shape)
-        if not is_ordered(sort_keys(indices, shape)):
+        if not are_ordered(indices, shape):
             raise ValueError(
                 "Stored indices must be sorted by row and hold each position once, but these do "
                 "not. Build a torch.sparse_coo_tensor from them to have them sorted and merged."

@@ -276,3 +276,13 @@ def test_loaded_state_of_another_size_is_refused(make):
     optimizer.load_state_dict(trained(scattered(5, 5), make)[1].state_dict())
     with pytest.raises(PatternMismatchError):
         train(model, optimizer)
+
+
+@pytest.mark.parametrize("at", [0, 2**17 - 1, 2**17, 2**17 + 8])
+def test_one_repeat_among_many_entries_is_found(at):
+    """Order is checked a run of entries at a time, so the seams need a look too."""
+    model = holder(W=SparseParameter(torch.ones(1, 2**17 + 10)))
+    state = model.state_dict()
+    state["W.indices"][1, at + 1] = at
+    with pytest.raises(RuntimeError, match="each position once"):
+        model.load_state_dict(state)

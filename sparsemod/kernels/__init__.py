@@ -5,8 +5,8 @@
 contiguous, autocast is ignored, and nothing the size of M x N or nnz x K is allocated.
 
 From the top down: `autograd` differentiates, `operators` serves compilers and tracers, `compute`
-picks a backend, and `native`, `portable` and `gather` do the arithmetic. `shortcut` skips the layers
-for the usual product.
+picks a backend, and `native`, `portable` and `gather` do the arithmetic. `shortcut` skips the
+layers for the usual product.
 """
 
 from __future__ import annotations

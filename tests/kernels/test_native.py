@@ -110,6 +110,8 @@ LARGE = {  # Operands outgrow a 2 MB cache, with the matrix as it is or transpos
     "tiled": ((40, 12_000, 60_000), 1, 45),
     "tiled batch": ((40, 12_000, 60_000), 3, 30),
     "tiled linear": ((40, 9000, 30_000), 70, 1),
+    "one large tile": ((900, 20_000, 200_000), 2, 30),
+    "short runs": ((900, 40_000, 330_000), 2, 40),
     "prefetched": ((9000, 9000, 15_000), 1, 70),
     "folded whole": ((20_000, 20_000, 15_000), 35, 1),
     "vector": ((300, 500, 40_000), 1, 1),
