@@ -1,0 +1,104 @@
+"""Prints docs/operations.md from the table of handlers. `make docs` runs this."""
+
+import importlib
+import textwrap
+
+import torch
+
+from sparsemod import Sparse
+from sparsemod.ops import collectives, elementwise
+from sparsemod.tensor import HANDLERS, name_of
+from sparsemod.torch_sparse_methods import TorchSparseMethods
+
+INTRODUCTION = """\
+# Operations
+
+<!-- Generated from the table of handlers by `make docs`. -->
+
+These are the functions, methods and attributes that take a sparse tensor, under whichever of
+`torch`, `Tensor`, `torch.nn.functional`, `torch.linalg` and `torch.sparse` has the name. Any other
+raises `NotImplementedError`. They follow [the rules](guide.md#the-rules), are differentiable where
+the dense ones are, and cost O(nnz), or a sort of the entries, unless their result is dense.
+"""
+
+FAMILIES = {
+    "matmul": (
+        "Products",
+        "The dense operand is a vector, a matrix or a batch. Sparse times sparse is sparse. "
+        "`torch.sparse.mm(W, x, reduce)` takes sum, mean, amin and amax over the stored entries.",
+    ),
+    "attention": ("Attention", "With sparse projection weights."),
+    "arithmetic": (
+        "Arithmetic",
+        "`*` and `/` by a number, a row, a column or a dense matrix stay sparse. `+` and `-` with "
+        "a sparse tensor take the union of the patterns, and `*` their intersection. `+` and `-` "
+        "with a dense matrix are dense.",
+    ),
+    "elementwise": (
+        "Elementwise",
+        "Clamps, powers, thresholds and comparisons take the arguments that keep zero at zero.",
+    ),
+    "reduce": ("Reductions", "Absent entries count as zeros, except in `torch.sparse.sum`."),
+    "norms": ("Norms", ""),
+    "softmax": ("Softmax", "As `torch.sparse.*` only, over the stored entries of a row or column."),
+    "index": (
+        "Indexing",
+        "By integers, slices, index tensors and masks, on either dimension. Results are copies.",
+    ),
+    "structure": ("Structure", ""),
+    "compare": ("Comparison", "`torch.testing.assert_close` works too."),
+    "inplace": ("In place", "These act on the stored values, and `nn.init` does so through them."),
+    "foreach": ("Lists and fused optimizers", ""),
+    "movement": ("Moves, copies and conversions", "Indices follow the values, and are never cast."),
+    "metadata": ("Attributes", "These describe the matrix."),
+    "storage": ("Storage", "These see the vector of stored values, because optimizers need that."),
+    "autograd": ("Autograd", "A gradient is a plain tensor aligned with `values()`."),
+    "collectives": ("Collectives", "They move the values, after comparing the ranks' patterns."),
+}
+
+# Their handlers exist only to explain a refusal.
+REFUSED = {
+    *elementwise.ZERO_FILLING,
+    *(f"_foreach_{name}" for name in elementwise.ZERO_FILLING),
+    *collectives.POINT_TO_POINT,
+    *"hardsigmoid log_sigmoid softplus stride __setitem__ __iter__ unbind".split(),
+}
+
+
+def registered_by(family):
+    """Running a module again shows what it registers."""
+    HANDLERS.clear()
+    importlib.reload(importlib.import_module(f"sparsemod.ops.{family}"))
+    names = {name_of(func) for func in HANDLERS}
+    for prefix in ("special_", "linalg_", "_sparse_", "sparse_sampled_"):
+        kept = "sampled_" * ("sampled" in prefix)
+        names = {kept + n.removeprefix(prefix) if n.startswith(prefix) else n for n in names}
+    return names
+
+
+def section(title, note, names):
+    listed = ", ".join(f"`{name}`" for name in sorted(names, key=lambda n: (n.strip("_"), n)))
+    for paragraph in filter(None, (f"## {title}", note, listed)):
+        print(textwrap.fill(paragraph, 100), end="\n\n")
+
+
+def public(owner):
+    return {name for name in vars(owner) if not name.startswith("_")}
+
+
+def main():
+    print(INTRODUCTION)
+    section("Methods of `Sparse`", "", public(Sparse) - {"as_subclass"})
+    section("Methods from torch_sparse", "See [migration](migration.md).", public(TorchSparseMethods))
+    refused = set()
+    for family, (title, note) in FAMILIES.items():
+        names = registered_by(family)
+        refused |= names & REFUSED
+        section(title, note, names - REFUSED)
+    note = "Most of these would fill in the zeros. Write `W.with_values(W.values().exp())`."
+    section("Refused, with a way out", note, {n for n in refused if not n.startswith("_foreach")})
+    print(f"Generated with PyTorch {torch.__version__.partition('+')[0]}.")
+
+
+if __name__ == "__main__":
+    main()
