@@ -83,6 +83,7 @@ def peak_bytes(call: Call, device: str) -> float:
 
 
 def _turn(call: Call, device: str) -> tuple[float, bool]:
+    time_once(call, device)  # Training repeats a step, so caches and the allocator are warm.
     waited, times = _seconds_without_a_core(), []
     while sum(times) < _TURN_SECONDS and len(times) < 200:
         times.append(time_once(call, device))

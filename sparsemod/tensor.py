@@ -21,6 +21,8 @@ H = TypeVar("H", bound=Handler)
 
 HANDLERS: dict[Any, Handler] = {}
 
+_GRAD: Any = Tensor.grad
+
 # Keywords that PyTorch accepts under their NumPy names.
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 
@@ -67,6 +69,20 @@ class Sparse(TorchSparseMethods, Tensor):
         if not contains_sparse([*args, *kwargs.values()]):
             raise unsupported(func, "cannot write a dense result into a sparse `out`")
         return _store(func, handler(*args, **kwargs), out)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient: a plain tensor aligned with `values()`."""
+        with DisableTorchFunctionSubclass():  # Optimizers read it too often to dispatch each time.
+            return _GRAD.__get__(self)  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        _GRAD.__set__(self, gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        _GRAD.__delete__(self)
 
     def nnz(self) -> int:
         """The number of stored entries."""

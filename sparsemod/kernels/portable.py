@@ -137,8 +137,8 @@ def _transposed_copy(matrix: Tensor) -> Tensor:
 
 
 def _repays_padding(pattern: Pattern, x: Tensor) -> bool:
-    """Whole cache lines and vectors repay a copy, if each row is then used many times."""
-    return x.is_cpu and pattern.nnz >= 8 * sum(pattern.shape)
+    """Whole cache lines and vectors repay a copy of narrow rows that are used many times."""
+    return x.is_cpu and x.shape[-1] < 4 * _LINE and pattern.nnz >= 8 * sum(pattern.shape)
 
 
 def is_one_panel(pattern: Pattern, x: Tensor, extent: Extent) -> bool:

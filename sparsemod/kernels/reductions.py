@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparsemod.kernels import autograd
@@ -34,6 +35,7 @@ def _mean(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
     else:
         counts = pattern.cached("counts", lambda: _counts(pattern))
     total = autograd.product(pattern, values, x, -2, False)
+    counts = counts.to(total.dtype)  # Dividing by another type is not vectorised.
     return total.div_(counts, rounding_mode="trunc" if is_integer else None).to(dtype)
 
 
@@ -51,8 +53,9 @@ def _extreme(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> Tens
     if not pattern.nnz:
         return autograd.product(pattern, values, x, -2, False)
     # Multiplying the winners again leaves every kind of derivative to PyTorch.
-    empty = winners[..., :1] == pattern.nnz
-    entries = winners.clamp(max=pattern.nnz - 1).flatten()
-    columns = pattern.indices[1].long().gather(0, entries).view(winners.shape)
-    weights = values.gather(0, entries).view(winners.shape)
-    return weights.masked_fill(empty, 0) * x.gather(-2, columns).masked_fill(empty, 0)
+    # Empty rows name an entry past the last, whose value is 0 and whose gradient goes nowhere.
+    columns, weights = (
+        F.pad(each, (0, 1)).gather(0, winners.flatten()).view(winners.shape)
+        for each in (pattern.indices[1].long(), values)
+    )
+    return (weights * x.gather(-2, columns)).masked_fill_(winners[..., :1] == pattern.nnz, 0)

@@ -70,8 +70,8 @@ class Buffer {
   std::unique_ptr<T, Free> data_;
 };
 
-// Working memory for one task. Each thread keeps one huge page for this, which spares the page
-// faults and maps evenly onto the cache; a larger need is met by an allocation of its own.
+// Working memory for one task. Each thread keeps two huge pages for this, which spare the page
+// faults and map evenly onto the cache; a larger need is met by an allocation of its own.
 class Scratch {
  public:
   explicit Scratch(int64_t floats) : own_(floats > kKept ? floats : 0) {}
@@ -86,7 +86,7 @@ class Scratch {
 #if defined(__SANITIZE_ADDRESS__)
   static constexpr int64_t kKept = 0;  // Exact sizes, so that the sanitizer sees an overrun.
 #else
-  static constexpr int64_t kKept = kHugePage / sizeof(float);
+  static constexpr int64_t kKept = 2 * kHugePage / sizeof(float);
 #endif
   Buffer<float> own_;
 };

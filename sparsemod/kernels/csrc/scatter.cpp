@@ -26,7 +26,8 @@ struct Problem {
 };
 
 int64_t tiles_per_task(int64_t columns, int64_t width, int64_t tasks) {
-  return ceil_div(columns * 2 * round_up(width, kLanes) * sizeof(float), tasks * tile_bytes());
+  const int64_t room = cache_bytes() * 7 / 8;  // Each tile is one more pass over x and the pointers.
+  return ceil_div(columns * 2 * round_up(width, kLanes) * sizeof(float), tasks * room);
 }
 
 template <int Vectors, bool Dots>

@@ -57,6 +57,7 @@ void sweep(const Sweep& job) {
   const int32_t* const indices = s.matrix.indices;
   const int64_t last_entry = s.matrix.nnz() - 1;
   const bool resumes = Packed && s.tile.begin > 0;
+  const bool may_spill = !resumes && s.result.stride == s.width;
   const RowOf<Vectors> narrow(s.width);
 
   const auto position = [&](int64_t at) -> int64_t { return Packed || !s.order ? at : s.order[at]; };
@@ -129,7 +130,13 @@ void sweep(const Sweep& job) {
     }
 
     if (cursor) *cursor = entry;
-    if (Product) narrow.store(s.result[row], sums);
+    if (!Product) continue;
+    // A partial store is slow. Whole vectors may spill into rows that this sweep has yet to write.
+    if (may_spill && (s.rows.end - row) * s.width >= Vectors * kLanes) {
+      UNROLL for (int v = 0; v < Vectors; ++v) store(s.result[row] + v * kLanes, sums[v]);
+    } else {
+      narrow.store(s.result[row], sums);
+    }
   }
 }
 
