@@ -20,7 +20,7 @@ from benchmarks.measure import Call, time_once
 from benchmarks.workloads import uniform
 from sparsemod import SparseParameter
 
-_ROUNDS = 41
+_ROUNDS = 9
 
 
 class _Sparse(nn.Module):
@@ -66,15 +66,22 @@ def _work(rank: int, folder: str, sizes: tuple[int, ...]) -> None:
         if rank == 0:
             calls["save and load, another pattern"] = _swap(W), _save_and_load(_Plain(W))
         for name, pair in calls.items():
-            # A fixed order, since both ranks must take the same steps.
-            rounds = [[time_once(call, "cpu") for call in pair] for _ in range(_ROUNDS)]
-            medians = [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
-            results[f"{name}, {nnz:,} entries"] = medians
+            results[f"{name}, {nnz:,} entries"] = _medians(pair)
         dist.barrier()
     if rank == 0:
         Path(folder, "results").write_text(json.dumps(dict(sorted(results.items()))))
     rpc.shutdown()
     dist.destroy_process_group()
+
+
+def _medians(calls: tuple[Call, Call]) -> list[float]:
+    """Calls take turns in a fixed order, since both ranks must take the same steps."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(_ROUNDS):
+        for call, own in zip(calls, times, strict=True):
+            call()
+            own += [1e3 * time_once(call, "cpu") for _ in range(3)]
+    return [statistics.median(own) for own in times]
 
 
 def _ddp_step(model: nn.Module) -> Call:

@@ -89,7 +89,9 @@ def public(owner):
 def main():
     print(INTRODUCTION)
     section("Methods of `Sparse`", "", public(Sparse) - {"as_subclass"})
-    section("Methods from torch_sparse", "See [migration](migration.md).", public(TorchSparseMethods))
+    section(
+        "Methods from torch_sparse", "See [migration](migration.md).", public(TorchSparseMethods)
+    )
     refused = set()
     for family, (title, note) in FAMILIES.items():
         names = registered_by(family)

@@ -19,7 +19,9 @@ def blocks(page, language):
 
 def pages_with(language):
     return [
-        pytest.param(page, id=page.name, marks=[pytest.mark.torch_sparse] * (page.stem == "migration"))
+        pytest.param(
+            page, id=page.name, marks=[pytest.mark.torch_sparse] * (page.stem == "migration")
+        )
         for page in PAGES
         if blocks(page, language)
     ]
