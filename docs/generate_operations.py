@@ -88,7 +88,7 @@ def public(owner):
 
 def main():
     print(INTRODUCTION)
-    section("Methods of `Sparse`", "", public(Sparse) - {"as_subclass"})
+    section("Methods of `Sparse`", "", public(Sparse) - {"as_subclass", "set_"})
     section(
         "Methods from torch_sparse", "See [migration](migration.md).", public(TorchSparseMethods)
     )

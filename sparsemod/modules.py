@@ -33,7 +33,7 @@ def _is_foreign(value: object) -> bool:
 
 def _needs_registering(value: object) -> bool:
     if isinstance(value, Sparse):  # What forward derives from a parameter is not lost state.
-        return value.is_leaf and not value._stands_for_view
+        return value.is_leaf
     return _is_foreign(value)
 
 

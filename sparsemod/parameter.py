@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from sparsemod.errors import PatternMismatchError
+from sparsemod.ops.copies import check_writable
 from sparsemod.ops.operands import as_operand
 from sparsemod.pattern import Pattern, lasting
-from sparsemod.tensor import Sparse, describe, implements, on_storage, own
+from sparsemod.tensor import Sparse, describe, implements, on_storage, own, unsupported
 
 _set_data = on_storage(Tensor.data.__set__)  # type: ignore[attr-defined]
 
@@ -152,6 +153,17 @@ def set_data(tensor: Sparse, data: Tensor) -> None:
             f"The `data` of {describe(tensor)} can be set to a sparse tensor, or to values of "
             f"shape {tensor._pattern.values_shape}, but got {describe(data)}. Use `Sparse(dense)`."
         )
+
+
+@implements(Tensor.set_)
+def set_(tensor: Sparse, source: Any = None, *layout: Any, **named_layout: Any) -> Sparse:
+    check_writable("set_", tensor)
+    if layout or named_layout or not isinstance(source, Tensor):
+        raise unsupported("set_", "gives a sparse tensor only another tensor, not raw storage")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError("`set_` cannot record gradients. Call it under `torch.no_grad()`.")
+    set_data(tensor, source)
+    return tensor
 
 
 @implements(Tensor.module_load)

@@ -166,6 +166,10 @@ class Sparse(TorchSparseMethods, Tensor):
             raise unsupported("as_subclass", "would drop the indices of a sparse tensor")
         return Sparse(self)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        # Nor here, and `torch.nn.utils.parametrize` relies on it.
+        return HANDLERS[Tensor.set_](self, *args, **kwargs)
+
     @staticmethod
     def _from_parts(values: Tensor, pattern: Pattern) -> Sparse:
         return wrap(values, pattern)

@@ -7,6 +7,7 @@ from sparsemod.integrations import (  # noqa: F401
     data_parallel,
     distributed,
     functional,
+    functions,
     guards,
     optim,
     processes,

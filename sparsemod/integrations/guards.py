@@ -8,11 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.utils._pytree import tree_leaves
 
 from sparsemod.integrations import patch
 from sparsemod.integrations.imports import import_after
 from sparsemod.modules import own_sparse
+from sparsemod.ops.copies import make_writable
 from sparsemod.tensor import Sparse, describe, unsupported
 from sparsemod.tracing import never_compile_alone
 
@@ -90,5 +95,14 @@ class _GuardedData:
 never_compile_alone(_GuardedData.__get__, nor_callees=False)
 never_compile_alone(_GuardedData.__set__, nor_callees=False)
 patch.supply(Tensor, "data", _GuardedData(Tensor.data))
+
+
+def _own_copy(module: nn.Module, name: str, tensor: Any) -> None:
+    """A transpose or a row that a module registers is state: loading and training write to it."""
+    make_writable(tensor)
+
+
+register_module_buffer_registration_hook(_own_copy)
+register_module_parameter_registration_hook(_own_copy)
 
 import_after("torch.export._trace", "sparsemod.integrations.export")

@@ -29,7 +29,8 @@ def is_row_sized(pattern: Pattern) -> bool:
 def _is_per_value(name: str, operand: Any, pattern: Pattern) -> bool:
     if not is_plain(operand) or operand.shape != pattern.values_shape:
         return False
-    if is_row_sized(pattern) and operand not in KNOWN_PER_VALUE:
+    readings_agree = pattern.nnz == 1 and name in ("mul", "div")
+    if is_row_sized(pattern) and not readings_agree and operand not in KNOWN_PER_VALUE:
         raise unsupported(
             name,
             f"cannot tell whether {describe(operand)} is a row vector or holds one number per "

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,7 +30,7 @@ _READABLE = """
     _base _backward_hooks _post_accumulate_grad_hooks
 """.split()
 _WRITABLE = ["grad_dtype", "_backward_hooks", "_post_accumulate_grad_hooks"]
-_METHODS = ["register_hook", "register_post_accumulate_grad_hook", "retain_grad", "detach_"]
+_METHODS = ["register_post_accumulate_grad_hook", "retain_grad", "detach_"]
 
 for _func in (
     *(getter(name) for name in _READABLE if hasattr(Tensor, name)),
@@ -40,6 +42,7 @@ for _func in (
 
 _requires_grad_ = on_storage(Tensor.requires_grad_)
 _set_requires_grad = on_storage(Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+_register_hook = on_storage(Tensor.register_hook)
 _set_grad = on_storage(Tensor.grad.__set__)  # type: ignore[union-attr]
 # Hooks and recomputation run inside these, and must see matrices.
 _backward = without_dispatch(torch.autograd.backward)
@@ -91,6 +94,19 @@ def _as_gradient(tensor: Any, gradient: Any) -> Any:
 @implements(Tensor.grad.__set__, Tensor._grad.__set__)  # type: ignore[union-attr, attr-defined]
 def set_grad(input: Sparse, gradient: Tensor | None) -> None:
     _set_grad(input, gradient if gradient is None else _as_gradient(input, gradient))
+
+
+@implements_unary(Tensor.register_hook)
+def register_hook(input: Sparse, hook: Callable[[Tensor], Any]) -> Any:
+    @functools.wraps(hook)
+    def checked(gradient: Tensor) -> Any:
+        result = hook(gradient)
+        if isinstance(result, Sparse):
+            problem = "needs a hook that returns one number per entry, not a sparse tensor"
+            raise unsupported("register_hook", problem, "Return its `values()`.")
+        return result
+
+    return _register_hook(input, checked)
 
 
 def _seeds(outputs: Any, gradients: Any) -> Any:

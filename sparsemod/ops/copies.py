@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparsemod.tensor import Sparse, contains_sparse, name_of, unsupported
 from sparsemod.tracing import compiler_is_inspecting, never_compile_alone
@@ -49,13 +49,19 @@ class DenseCopy(Tensor):
         in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
         writes = in_place or name in _WRITING_OPERATORS or kwargs.get("inplace")
         target = args[0] if args else kwargs.get("tensor")
-        if (writes and isinstance(target, cls)) or isinstance(kwargs.get("out"), cls):
+        written = tree_leaves((target if writes else None, kwargs.get("out")))
+        if any(isinstance(tensor, cls) for tensor in written):
             raise _not_a_view(func)
         if any(kind is not cls for kind in types) or name in _NEEDS_PLAIN:
             args, kwargs = tree_map_only(cls, _plain, (args, kwargs))
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if not isinstance(target, cls) or name == "_base":
+                return result
+            if type(result) in (tuple, list):
+                return type(result)(_marked_if_alias(item, target) for item in result)
+            return _marked_if_alias(result, target)
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return repr(_plain(self))
@@ -68,6 +74,14 @@ def _traced(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return NotImplemented if contains_sparse([*args, *kwargs.values()]) else func(*args, **kwargs)
 
 
+def _marked_if_alias(result: Any, source: Tensor) -> Any:
+    """A write to a view of the copy would be lost just the same."""
+    is_dense = type(result) is Tensor and result.layout == torch.strided
+    if is_dense and torch._C._is_alias_of(result, source):  # type: ignore[attr-defined]
+        result.__class__ = DenseCopy
+    return result
+
+
 def _plain(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor)
 
@@ -78,6 +92,14 @@ def read_only(result: Tensor) -> Tensor:
         result._stands_for_view = True
         return result
     return result if torch.compiler.is_dynamo_compiling() else result.as_subclass(DenseCopy)
+
+
+def make_writable(tensor: Any) -> None:
+    """Let a copy be a tensor in its own right."""
+    if isinstance(tensor, Sparse):
+        tensor._stands_for_view = False
+    elif isinstance(tensor, DenseCopy):
+        tensor.__class__ = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else Tensor  # type: ignore[assignment]
 
 
 def check_writable(func: Any, tensor: Sparse) -> None:

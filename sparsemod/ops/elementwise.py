@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from numbers import Number
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from torch import Tensor
 
 from sparsemod.ops.copies import check_writable
 from sparsemod.ops.metadata import getter
-from sparsemod.ops.operands import is_scalar
+from sparsemod.ops.operands import is_scalar, sample
 from sparsemod.tensor import (
     HANDLERS,
     Handler,
     Sparse,
+    describe,
     implements_unary,
+    matrix_parts,
     name_of,
     spellings,
     unsupported,
@@ -44,6 +47,15 @@ def _clamp_keeps_zero(min: Any = None, max: Any = None) -> bool:
     return bool((min is None or min <= 0) and (max is None or max >= 0))
 
 
+def _is_nonzero(other: Any) -> bool:
+    return bool(other != 0)
+
+
+def _is_constant(other: Tensor) -> bool:
+    """At a tie with an absent zero, a bound that trains would miss its share of the gradient."""
+    return not other.requires_grad or bool(other != 0)
+
+
 def _power_keeps_zero(exponent: Any) -> bool:
     return not isinstance(exponent, complex) and bool(exponent > 0)
 
@@ -58,6 +70,11 @@ _CONDITIONS: list[tuple[list[Any], Callable[..., bool]]] = [
     (spellings("clamp_min"), lambda min: _clamp_keeps_zero(min=min)),
     (spellings("clamp_max"), lambda max: _clamp_keeps_zero(max=max)),
     ([*spellings("pow", "float_power"), Tensor.__pow__], _power_keeps_zero),
+    (spellings("fmod", "remainder", "floor_divide"), _is_nonzero),
+    ([Tensor.__mod__, Tensor.__floordiv__], _is_nonzero),
+    (spellings("xlogy"), lambda other: other > 0),
+    (spellings("maximum", "fmax"), lambda other: other <= 0 and _is_constant(other)),
+    (spellings("minimum", "fmin"), lambda other: other >= 0 and _is_constant(other)),
     ([F.hardtanh], lambda min_val=-1.0, max_val=1.0: _clamp_keeps_zero(min_val, max_val)),
     ([F.threshold, torch.threshold], lambda threshold, value: threshold < 0 or value == 0),
     ([*spellings("gt", "greater"), Tensor.__gt__], _is_false_at_zero(operator.gt)),
@@ -114,17 +131,50 @@ def _register(funcs: list[Any], keeps_zero: Callable[..., bool] | bool) -> None:
         implements_unary(func)(_pointwise(func, keeps_zero))
 
 
+def _comparing(handler: Handler) -> Handler:
+    """Leave ``W == None`` and the like to Python."""
+    return lambda input, other: (
+        handler(input, other) if isinstance(other, (Tensor, Number)) else NotImplemented
+    )
+
+
+@implements_unary(*spellings("prelu"))
+def prelu(input: Sparse, weight: Tensor) -> Sparse:
+    if weight.numel() == 1:
+        return wrap(torch.prelu(input.values(), weight), input._pattern)
+    values, pattern = matrix_parts(input, "prelu")
+    if weight.shape != pattern.shape[1:]:
+        raise RuntimeError(
+            f"`prelu` takes one slope, or one for each column of {describe(input)}, but got "
+            f"{describe(weight)}."
+        )
+    return wrap(torch.where(values > 0, values, values * sample(weight, pattern)), pattern)
+
+
 def _in(module: Any, names: list[str]) -> list[Any]:
     return [getattr(module, name) for name in names if hasattr(module, name)]
 
 
 _register(
-    spellings(*ZERO_PRESERVING, "real", "imag", "dropout", "celu", "selu", "hardshrink"), True
+    spellings(
+        *ZERO_PRESERVING,
+        "real",
+        "imag",
+        "dropout",
+        "celu",
+        "selu",
+        "hardshrink",
+        "rrelu",
+        "copysign",
+    ),
+    True,
 )
 _register(_in(F, _ZERO_PRESERVING_ACTIVATIONS) + _in(torch.special, ZERO_PRESERVING), True)
 _register([Tensor.__abs__, Tensor.__neg__, Tensor.__pos__], True)
 _register(spellings(*ZERO_FILLING) + _in(F, _ZERO_FILLING_ACTIVATIONS), False)
 for _funcs, _condition in _CONDITIONS:
     _register(_funcs, _condition)
+for _func in (Tensor.__eq__, Tensor.__ne__):
+    HANDLERS[_func] = _comparing(HANDLERS[_func])
 HANDLERS[getter("real")] = HANDLERS[torch.real]
 HANDLERS[getter("imag")] = HANDLERS[torch.imag]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsemod import formats
+from sparsemod.ops.copies import read_only
 from sparsemod.ops.metadata import getter
 from sparsemod.tensor import (
     HANDLERS,
@@ -24,11 +25,11 @@ from sparsemod.tensor import (
 
 _CONVERSIONS = """
     cpu cuda xpu mtia pin_memory bfloat16 bool byte cdouble cfloat char double float half int long
-    short clone contiguous resolve_conj resolve_neg empty_like detach
+    short clone contiguous resolve_conj resolve_neg empty_like
 """.split()
 
 
-def _converting(func: Any) -> Handler:
+def _converting(func: Any, is_alias: bool = False) -> Handler:
     def convert(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         # A sparse tensor may also come as the example of a dtype and a device.
         args = tuple(_example(arg) for arg in args)
@@ -46,7 +47,8 @@ def _converting(func: Any) -> Handler:
             return result
         if not is_plain(result):
             raise unsupported(func, f"cannot change a sparse tensor to {result.layout}")
-        return own(result, input._pattern.to(result.device))
+        result = own(result, input._pattern.to(result.device))
+        return read_only(result) if is_alias and input._stands_for_view else result
 
     return convert
 
@@ -57,9 +59,11 @@ def _example(value: Any) -> Any:
 
 for _func in spellings(*_CONVERSIONS):
     implements_unary(_func)(_converting(_func))
+for _func in spellings("detach"):
+    implements_unary(_func)(_converting(_func, is_alias=True))
 for _func in (Tensor.to, Tensor.type, Tensor.type_as):
     HANDLERS[_func] = _converting(_func)
-HANDLERS[getter("data")] = _converting(lambda values: values.data)
+HANDLERS[getter("data")] = _converting(lambda values: values.data, is_alias=True)
 HANDLERS[Tensor.share_memory_] = on_storage(Tensor.share_memory_)
 HANDLERS[Tensor._indices] = Sparse.indices
 for _name in ("values", "indices", "crow_indices", "col_indices"):  # As in `Tensor.values(W)`.

@@ -188,3 +188,78 @@ def test_missing_target_refuses_sparse_tensors_only():
     assert Feature().run(X) is X
     with pytest.raises(NotImplementedError, match="lacks `Feature._gone`"):
         Feature().run(Sparse(ring()))
+
+
+def product_with_gradient(gradient_of):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, scale, x, W):
+            ctx.W = W
+            return W @ x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, None, gradient_of(gradient @ X.T, ctx.W)
+
+    return lambda W, x: Custom.apply(1.0, x, W)
+
+
+@pytest.mark.parametrize("factor", [None, 2])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda dense, W: dense,
+        lambda dense, W: torch.stack([dense, dense]) / 2,
+        lambda dense, W: dense[STORED],
+        lambda dense, W: dense.sparse_mask(W),
+    ],
+)
+def test_custom_function_returns_the_gradient_in_any_form(form, factor):
+    W = SparseParameter(ring())
+    product_with_gradient(form)(W * factor if factor else W, X).sin().sum().backward()
+    assert_close(W.grad, grad(lambda W: loss(W * (factor or 1), X))(ring())[STORED])
+
+
+@pytest.mark.parametrize("form", [lambda dense, W: dense[:2], lambda dense, W: W.detach().t()])
+def test_custom_function_with_a_gradient_that_does_not_fit_raises(form):
+    with pytest.raises(RuntimeError, match="CustomBackward"):
+        product_with_gradient(form)(SparseParameter(ring()), X).sum().backward()
+
+
+def test_gradient_hook_cannot_return_another_pattern():
+    W = SparseParameter(ring())
+    W.register_hook(lambda gradient: W.with_values(gradient).t())
+    with pytest.raises(NotImplementedError, match="one number per entry"):
+        loss(W, X).backward()
+
+
+@pytest.mark.parametrize("change", [torch.t, lambda W: W + W.t()])
+def test_parametrization_that_changes_the_pattern(change):
+    class Change(nn.Module):
+        def forward(self, W):
+            return change(W)
+
+    model = Layer(SparseParameter(ring()))
+    nn.utils.parametrize.register_parametrization(model, "W", Change())
+    assert_close(model(X), Layer(change(ring()))(X))
+    nn.utils.parametrize.remove_parametrizations(model, "W")
+    assert_holds(model.W, change(ring()))
+    with pytest.raises(ValueError, match=r"shape \(2,\)"):
+        model.W.detach().set_(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        torch.tensor,
+        lambda W: torch.as_tensor(W, dtype=torch.float32),
+        lambda W: torch.asarray(W, copy=True),
+        lambda W: X.new_tensor(W),
+        lambda W: X.clone().set_(W),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_calls_on_the_limits_page_still_see_the_values(call):
+    """If PyTorch starts to dispatch one of these, it can leave that page."""
+    W = Sparse(ring())
+    assert_close(call(W), W.values(), check_dtype=False)

@@ -178,3 +178,29 @@ def test_short_list_sees_the_storage():
     assert torch.view_as_real(W * 1j).shape == (W.nnz(), 2)
     with pytest.raises(NotImplementedError, match="-1"):
         W.view(7, 5)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda W: W % 0.3,
+        lambda W: W.fmod(0.3),
+        lambda W: W.detach() // 0.3,
+        lambda W: W.copysign(-1.0),
+        lambda W: torch.xlogy(W, 3.0),
+        lambda W: torch.maximum(W, torch.tensor(-0.3)),
+        lambda W: W.minimum(torch.tensor(0.0)),
+    ],
+)
+def test_function_of_a_scalar_that_keeps_zero(operation):
+    assert_like_dense(operation, ring(), stays_sparse=True)
+
+
+@pytest.mark.parametrize("slopes", [1, 5])
+def test_prelu(slopes):
+    assert_like_dense(torch.prelu, ring(), torch.rand(slopes).double(), stays_sparse=True)
+
+
+def test_comparing_with_what_is_no_number():
+    W = Sparse(ring())
+    assert None not in [W] and W != "text"

@@ -106,3 +106,33 @@ def test_assert_close_compares_matrices():
     for other in (Sparse(ring(shift=2)), 2 * W, W.values()):
         with pytest.raises(AssertionError):
             assert_close(W, other)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda W: W[0].data.zero_(),
+        lambda W: W.t().data.mul_(2),
+        lambda W: W.T.detach().mul_(2),
+        lambda W: W[:2].data.zero_(),
+        lambda W: W.diagonal().detach().fill_(0),
+        lambda W: W[0][1:].zero_(),
+        lambda W: W[0].view(-1).chunk(2)[0].zero_(),
+        lambda W: torch._foreach_zero_([W[0]]),
+    ],
+)
+def test_write_through_an_alias_of_a_copy_raises(write):
+    with pytest.raises(NotImplementedError, match="those are copies"):
+        write(Sparse(ring()))
+
+
+def test_copies_that_a_module_registers_load_and_train():
+    model, W = torch.nn.Module(), Sparse(ring())
+    model.register_buffer("transpose", W.t())
+    model.register_buffer("diagonal", W.diagonal(1))
+    model.row = torch.nn.Parameter(W[0])
+    model.load_state_dict({key: value.clone() for key, value in model.state_dict().items()})
+    model.row.sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    assert type(model.row) is torch.nn.Parameter
+    assert_close([model.row, model.transpose.to_dense()], [ring()[0] - 1, ring().T])
