@@ -155,20 +155,8 @@ def _in(module: Any, names: list[str]) -> list[Any]:
     return [getattr(module, name) for name in names if hasattr(module, name)]
 
 
-_register(
-    spellings(
-        *ZERO_PRESERVING,
-        "real",
-        "imag",
-        "dropout",
-        "celu",
-        "selu",
-        "hardshrink",
-        "rrelu",
-        "copysign",
-    ),
-    True,
-)
+_register(spellings(*ZERO_PRESERVING, "real", "imag", "copysign"), True)
+_register(spellings("dropout", "celu", "selu", "hardshrink", "rrelu"), True)
 _register(_in(F, _ZERO_PRESERVING_ACTIVATIONS) + _in(torch.special, ZERO_PRESERVING), True)
 _register([Tensor.__abs__, Tensor.__neg__, Tensor.__pos__], True)
 _register(spellings(*ZERO_FILLING) + _in(F, _ZERO_FILLING_ACTIVATIONS), False)
