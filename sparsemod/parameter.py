@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsemod.errors import PatternMismatchError
+from sparsemod.errors import PatternMismatchError, refuse_stale_gradient
 from sparsemod.ops.copies import check_writable
 from sparsemod.ops.operands import as_operand
 from sparsemod.pattern import Pattern, lasting
@@ -74,8 +74,8 @@ def hold(tensor: Sparse, wrapper: object) -> None:
 
 
 def holders(tensor: Sparse) -> list[Any]:
-    """The live DDP wrappers that hold `tensor`."""
-    return list(vars(tensor).get("_holders", ()))
+    """The live DDP wrappers that hold `tensor`, while there are ranks to agree with."""
+    return list(tensor._holders) if tensor._holders and torch.distributed.is_initialized() else []
 
 
 def check_can_adopt(tensor: Sparse, pattern: Pattern) -> None:
@@ -85,6 +85,11 @@ def check_can_adopt(tensor: Sparse, pattern: Pattern) -> None:
         raise PatternMismatchError(
             f"{change} ({pattern.describe()}) while it is in shared memory: other processes would "
             "keep the old one. Change the pattern before `share_memory()`, or on a `clone()`."
+        )
+    if "_in_backward_optimizers" in vars(tensor):
+        raise PatternMismatchError(
+            f"{change} while an optimizer steps it inside the backward pass: that optimizer could "
+            "not follow. Load or rewire before applying it."
         )
     if pattern.values_shape != tensor._pattern.values_shape and holders(tensor):
         gc.collect()  # A wrapper that was dropped may linger in a reference cycle.
@@ -128,17 +133,10 @@ def _cut_off_old_graphs(tensor: Sparse) -> None:
         return
     with lasting():
         accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
-        accumulator.register_prehook(_refuse_stale_gradient)
+        accumulator.register_prehook(refuse_stale_gradient)
         # A change of dtype is what makes autograd drop an accumulator, and the size it remembers.
         other = torch.float64 if tensor.dtype == torch.float32 else torch.float32
         _set_data(tensor, torch.empty(0, dtype=other, device=tensor.device))
-
-
-def _refuse_stale_gradient(gradients: Any) -> None:
-    raise PatternMismatchError(
-        "This backward pass belongs to a forward pass from before a sparse parameter changed its "
-        "pattern, so its gradient fits the old one. Run the forward pass again."
-    )
 
 
 @implements(Tensor.data.__set__)  # type: ignore[attr-defined]

@@ -121,6 +121,11 @@ class Pattern:
             self._family.digest = digest.digest()
         return self._family.digest
 
+    def stored_digest(self) -> list[int]:
+        """Its bytes, and then 64 of its bits: a zero survives averaging exactly, or not at all."""
+        digest = self.digest()
+        return [*digest, *(byte >> bit & 1 for byte in digest[:8] for bit in range(8))]
+
     def matches(self, other: Pattern) -> bool:
         """Whether both hold the same positions, on whatever devices."""
         if self is other:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import copy
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +12,6 @@ from torch.nn.utils import prune
 
 from sparsemod import state_dict as checkpoints
 from sparsemod.errors import warn_caller
-from sparsemod.modules import own_sparse
 from sparsemod.parameter import SparseBuffer, SparseParameter
 from sparsemod.pattern import Pattern, UnknownPattern
 from sparsemod.tensor import Sparse, is_plain, own
@@ -108,7 +108,8 @@ def _is_chosen(weight: Tensor, uses: list[_Use], filter: Filter | None) -> bool:
         return False
     if filter is not None:
         return any(filter(use.key, weight) for use in uses)
-    return any(map(_is_linear, uses)) and 0 < weight.numel() >= 2 * int(weight.count_nonzero())
+    # A matrix of nothing but zeros is more likely a start, such as LoRA's, than pruned.
+    return any(map(_is_linear, uses)) and 0 < 2 * int(weight.count_nonzero()) <= weight.numel()
 
 
 def _can_serve(use: _Use, weight: Tensor) -> bool:
@@ -153,31 +154,41 @@ def _restore_order(module: nn.Module) -> None:
 
 def _open(model: M, checkpoint: Mapping[str, Any]) -> M:
     """Convert what `checkpoint` holds as sparse, after checking all of that, and load it."""
-    conversions: list[tuple[list[_Use], Sparse]] = []
-    for tensor, uses in _uses(model).items():
-        keys = [use.key for use in uses if _is_sparse_in(checkpoint, use.key)]
-        if not keys:
-            continue
-        unknown = UnknownPattern(tensor.shape, tensor.dim(), nnz=0)
-        try:
-            values, pattern = checkpoints.read(checkpoint, keys[0], unknown)
-        except (ValueError, TypeError) as error:
-            raise RuntimeError(f'The sparse tensor "{keys[0]}" does not load: {error}') from error
-        device = values.device if tensor.is_meta else tensor.device
-        sparse = own(values.detach().to(device, tensor.dtype, copy=True), pattern.to(device))
-        if isinstance(tensor, nn.Parameter):
-            conversions.append((uses, SparseParameter(sparse, tensor.requires_grad)))
-        else:
-            persistent = uses[0].name not in uses[0].module._non_persistent_buffers_set
-            conversions.append((uses, SparseBuffer(sparse, persistent=persistent)))
+    uses, keys = _uses(model), _keys(model)
+    converted = {
+        tensor: _read(checkpoint, key, tensor, uses[tensor][0])
+        for key, tensor in keys.items()
+        if tensor in uses and _is_sparse_in(checkpoint, key)
+    }
     on_meta = any(tensor.is_meta for tensor in model.parameters())
-    for uses, sparse in conversions:
-        _replace(uses, sparse)
-    model.load_state_dict(checkpoint, assign=on_meta)
-    if on_meta:  # Assigning has untied them.
-        for uses, sparse in conversions:
-            _replace([use._replace(mask=None) for use in uses], sparse)
+    for tensor, sparse in converted.items():
+        _replace(uses[tensor], sparse)
+    for key, tensor in keys.items():  # What had to stay dense is still pruned in the checkpoint.
+        is_pruned = f"{key}_orig" in checkpoint and f"{key}_mask" in checkpoint
+        for use in uses.get(tensor, ()) if is_pruned and key not in checkpoint else ():
+            if use.name in use.module._parameters:
+                prune.identity(use.module, use.name)
+    ties = [places for places in _uses(model).values() if len(places) > 1]
+    ties += [uses[tensor] for tensor in converted]
+    # Loading with `assign` would leave that choice in the caller's metadata.
+    state: Any = OrderedDict(checkpoint)
+    state._metadata = copy.deepcopy(getattr(checkpoint, "_metadata", None))
+    model.load_state_dict(state, assign=on_meta)
+    for first, *others in ties if on_meta else ():  # Assigning has untied them.
+        for use in others:
+            setattr(use.module, use.name, getattr(first.module, first.name))
     return model
+
+
+def _keys(model: nn.Module) -> dict[str, Tensor]:
+    """Each tensor under its key without "_orig". Wrappers make keys differ from module paths."""
+    state = model.state_dict(keep_vars=True)
+    return {_unpruned(key, state): each for key, each in state.items() if isinstance(each, Tensor)}
+
+
+def _unpruned(key: str, state: Mapping[str, Any]) -> str:
+    base = key.removesuffix("_orig")
+    return base if f"{base}_mask" in state else key
 
 
 def _is_sparse_in(checkpoint: Mapping[str, Any], key: str) -> bool:
@@ -185,17 +196,36 @@ def _is_sparse_in(checkpoint: Mapping[str, Any], key: str) -> bool:
     return isinstance(stored, Tensor) and (f"{key}.indices" in checkpoint or not is_plain(stored))
 
 
+def _read(checkpoint: Mapping[str, Any], key: str, dense: Tensor, use: _Use) -> Sparse:
+    """The stored tensor, in the role, dtype and place of `dense`."""
+    unknown = UnknownPattern(dense.shape, dense.dim(), nnz=0)
+    try:
+        values, pattern = checkpoints.read(checkpoint, key, unknown)
+    except (ValueError, TypeError) as error:
+        raise RuntimeError(f'The sparse tensor "{key}" does not load: {error}') from error
+    device = values.device if dense.is_meta else dense.device
+    sparse = own(values.detach().to(device, dense.dtype, copy=True), pattern.to(device))
+    if isinstance(dense, nn.Parameter):
+        return SparseParameter(sparse, dense.requires_grad)
+    return SparseBuffer(sparse, persistent=use.name not in use.module._non_persistent_buffers_set)
+
+
 def dense_state_dict(model: nn.Module) -> dict[str, Any]:
-    """The state dict of `model` with each sparse tensor dense, for the original dense model."""
-    state = model.state_dict()
-    dense: dict[int, Tensor] = {}  # Tied weights share one matrix.
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for name, tensor in own_sparse(module):
-            key = f"{prefix}.{name}".lstrip(".")
-            if f"{key}.indices" in state:
-                if id(tensor) not in dense:
-                    dense[id(tensor)] = tensor.detach().to_dense()
-                state[key] = dense[id(tensor)]
-                for suffix in checkpoints.SUFFIXES:
-                    del state[f"{key}.{suffix}"]
+    """The state dict that the original dense model loads: no sparse tensors, and no masks."""
+    state, uses = model.state_dict(keep_vars=True), _uses(model)
+    dense: dict[Tensor, Tensor] = {}  # Tied weights share one matrix.
+    for key, value in list(state.items()):
+        if key not in state or not isinstance(value, Tensor):
+            continue
+        base = _unpruned(key, state)
+        if isinstance(value, Sparse):
+            if value not in dense:
+                dense[value] = value.detach().to_dense()
+            state[key] = dense[value]
+            for suffix in checkpoints.SUFFIXES:
+                del state[f"{key}.{suffix}"]
+        elif base != key and any(use.mask is not None for use in uses.get(value, ())):
+            state[base] = state.pop(key).detach() * state.pop(f"{base}_mask")
+        else:
+            state[key] = value.detach()
     return state

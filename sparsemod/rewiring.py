@@ -28,7 +28,7 @@ def set_pattern_(
     """Give `W` another sparsity pattern, in place, and return it.
 
     Entries in both patterns keep their values and their optimizer state. ``W.grad`` is cleared.
-    Under DDP every rank must call this, and gets the indices of rank 0; nnz cannot change there.
+    Under DDP every rank must call this, and gets the arguments of rank 0; nnz cannot change there.
 
     Args:
         W: A sparse parameter or buffer.
@@ -41,7 +41,7 @@ def set_pattern_(
     wrappers = holders(W)
     with lasting():
         if wrappers:
-            pattern = _agreed_pattern(W, indices, fill, optimizer, wrappers[0].process_group)
+            pattern, fill = _agreed(W, indices, fill, optimizer, wrappers[0].process_group)
         else:
             _check_arguments(W, fill, optimizer)
             pattern = _new_pattern(W, indices)
@@ -98,10 +98,10 @@ def _new_pattern(W: Sparse, indices: Tensor) -> Pattern:
     return pattern
 
 
-def _agreed_pattern(
+def _agreed(
     W: Sparse, indices: Tensor, fill: complex, optimizer: Optimizer | None, group: Any
-) -> Pattern:
-    """Rank 0's pattern. If one rank fails, all do, and none is left waiting."""
+) -> tuple[Pattern, complex]:
+    """Rank 0's pattern and fill. If one rank fails, all do, and none is left waiting."""
     pattern, failure = W._pattern, None
     try:
         _check_arguments(W, fill, optimizer)
@@ -110,15 +110,15 @@ def _agreed_pattern(
     except (TypeError, ValueError, RuntimeError) as error:
         failure = error
     reports: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(reports, failure and (type(failure), str(failure)), group)
+    dist.all_gather_object(reports, (type(failure), str(failure)) if failure else fill, group)
     if failure is not None:
         raise failure
     for rank, report in enumerate(reports):
-        if report is not None:
+        if isinstance(report, tuple):
             raise report[0](f"`set_pattern_` failed on rank {rank}: {report[1]}")
     shared = pattern.copy_of_indices()
     dist.broadcast(shared, group=group, group_src=0)
-    return Pattern.checked(shared, pattern.shape, copy=False)
+    return Pattern.checked(shared, pattern.shape, copy=False), reports[0]
 
 
 def _rewire(W: Sparse, pattern: Pattern, fill: complex, optimizer: Optimizer | None) -> None:

@@ -21,7 +21,8 @@ _LOCAL = ("_pattern", "_holders", "_stands_for_view", "_rewirings")
 
 def attributes(tensor: Sparse) -> dict[str, Any]:
     """What travels beside the matrix: its role as a parameter or buffer, and users' attributes."""
-    return {name: value for name, value in vars(tensor).items() if name not in _LOCAL}
+    names = (name for name in vars(tensor) if name not in _LOCAL)
+    return {name: vars(tensor)[name] for name in names if not name.startswith("_dynamo")}
 
 
 def received_pattern(

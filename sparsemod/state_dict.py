@@ -20,15 +20,15 @@ from sparsemod.tensor import Sparse, describe, is_plain, own
 
 SUFFIXES = ("indices", "shape", "digest")
 
-# How far a long float32 average of equal numbers drifts. A share of another pattern that is small
-# enough to hide below it is about 1e-5, since its digest differs by whole bytes.
-_AVERAGING_DRIFT = 1e-4
+# How far a slow float32 average of equal numbers drifts. No share of another pattern hides below
+# it, since the tolerance is relative and that share turns some of the digest's zeros into more.
+_AVERAGING_DRIFT = 5e-3
 
 
 def entries(key: str, tensor: Sparse, keep_vars: bool = False) -> dict[str, Tensor]:
     """What a state dict holds for `tensor`."""
     pattern, device = tensor._pattern, tensor.device
-    digest = list(pattern.digest()) if pattern.is_known else [0] * 32
+    digest = pattern.stored_digest() if pattern.is_known else [0] * 96
     return {
         key: tensor if keep_vars else tensor.values().detach().contiguous(),
         f"{key}.indices": pattern.copy_of_indices().to(device),
@@ -60,7 +60,7 @@ def read(state_dict: Mapping[str, Any], key: str, live: Pattern) -> formats.Part
     if stored.shape != pattern.values_shape:
         raise ValueError(
             f"Its indices need values of shape {pattern.values_shape}, but the checkpoint holds "
-            f"{describe(stored)}. One of the two is truncated."
+            f"{describe(stored)}. One of the two is truncated, or has been replaced."
         )
     return stored, pattern
 
@@ -88,7 +88,7 @@ def _read_pattern(
     else:
         is_live = False
     pattern = live if is_live else received_pattern(values, indices, live.shape)
-    if digest is not None and digest.tolist() != list(pattern.digest()):
+    if digest is not None and digest.tolist() != pattern.stored_digest():
         raise ValueError(
             "Its digest does not match its indices and shape. The checkpoint is damaged, or its "
             "parts come from different patterns."
@@ -110,7 +110,7 @@ def _averaged_pattern(
     if not (
         live.is_known
         and digest is not None
-        and agrees(digest, torch.tensor(list(live.digest()), device="cpu"))
+        and agrees(digest, torch.tensor(live.stored_digest(), device="cpu"))
         and agrees(shape, torch.tensor(live.shape, device="cpu"))
         and agrees(indices, live.indices)
     ):

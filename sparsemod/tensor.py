@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any, ClassVar, TypeVar
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch._C import DisableTorchFunctionSubclass
 
 from sparsemod import formats
 from sparsemod.coordinates import check_coordinates
+from sparsemod.errors import refuse_stale_gradient
 from sparsemod.pattern import Pattern
 from sparsemod.torch_sparse_methods import TorchSparseMethods
 from sparsemod.tracing import never_compile_alone, refuse_recording
@@ -43,6 +46,7 @@ class Sparse(TorchSparseMethods, Tensor):
     _stands_for_view = False  # See ops.copies.
     # A compiled graph would fetch a dynamic nnz from `size()`, which tells of the matrix.
     _dynamo_static_indices: ClassVar[set[int]] = set(range(64))
+    _holders: WeakSet[Any] | None = None  # The DDP wrappers that have this tensor.
     _rewirings = 0  # How often `set_pattern_` changed this tensor.
 
     def __new__(cls, data: Any) -> Sparse:
@@ -102,7 +106,11 @@ class Sparse(TorchSparseMethods, Tensor):
                 return torch.ops.aten.alias.default(self)  # type: ignore[no-any-return]
         if torch._C._is_tracing():
             raise refuse_recording("torch.jit.trace")
-        return Tensor.as_subclass(self, Tensor)
+        values = Tensor.as_subclass(self, Tensor)
+        if self._holders is not None and values.grad_fn is not None:
+            # DDP keeps the gradient accumulator through a change of pattern, so that cannot tell.
+            values.grad_fn.register_prehook(partial(_check_current, ref(self), self._pattern))
+        return values
 
     def with_values(self, values: Tensor) -> Sparse:
         """This pattern with other `values`, one per entry, on their device and in their graph."""
@@ -142,7 +150,7 @@ class Sparse(TorchSparseMethods, Tensor):
     @property
     def digest(self) -> Tensor:
         """The hash of indices and shape that a checkpoint holds, one byte per int64 element."""
-        return torch.tensor(list(self._pattern.digest()), device=self.device)
+        return torch.tensor(self._pattern.stored_digest(), device=self.device)
 
     def to_sparse_coo(self) -> Tensor:
         """A differentiable copy as a native COO tensor."""
@@ -178,6 +186,12 @@ class Sparse(TorchSparseMethods, Tensor):
 # What the compiler cannot trace as a whole, such as building a pattern, runs eagerly as a whole.
 for _member in (*vars(Sparse).values(), *vars(TorchSparseMethods).values()):
     never_compile_alone(getattr(_member, "__func__", _member), nor_callees=True)
+
+
+def _check_current(reference: ref[Sparse], pattern: Pattern, gradients: Any) -> None:
+    tensor = reference()
+    if tensor is not None and not tensor._pattern.matches(pattern):
+        refuse_stale_gradient(gradients)
 
 
 def wrap(values: Tensor, pattern: Pattern) -> Sparse:

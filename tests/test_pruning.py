@@ -139,3 +139,43 @@ def test_dense_state_dict_loads_strictly():
     dense.load_state_dict(dense_state_dict(model), strict=True)
     assert_close(dense(ring()), model(ring()))
     assert_holds(model[0].weight, dense[0].weight.detach())
+
+
+def test_round_trips_with_a_wrapper_and_weights_that_stay_dense():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def build():
+        return nn.Sequential(nn.Conv1d(2, 2, 1), checkpoint_wrapper(nn.Linear(5, 5)))
+
+    model, x = build(), torch.randn(3, 2, 5)
+    linear = model[1]._checkpoint_wrapped_module
+    for layer, name in ((model[0], "weight"), (linear, "weight"), (linear, "bias")):
+        prune.random_unstructured(layer, name, 0.5)
+    expected = model(x)
+    with pytest.warns(UserWarning, match="stay dense"):
+        sparsify(model)
+    (dense := build()).load_state_dict(dense_state_dict(model))
+    assert_close([dense(x), sparsify(build(), checkpoint=model.state_dict())(x)], [expected] * 2)
+
+
+def test_opening_on_meta_keeps_dense_ties_and_the_checkpoint():
+    def build():
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+        model[1].weight = model[0].weight
+        return model
+
+    prune.random_unstructured((saved := build())[2], "weight", 0.5)
+    state = sparsify(saved).state_dict()
+    with torch.device("meta"):
+        model = build()
+    sparsify(model, checkpoint=state)
+    assert model[0].weight is model[1].weight
+    assert_close(model(torch.ones(4)), saved(torch.ones(4)))
+    bias = saved[0].bias
+    saved.load_state_dict(state)
+    assert saved[0].bias is bias
+
+
+def test_layer_that_starts_at_zero_stays_dense():
+    nn.init.zeros_((layer := nn.Linear(4, 4)).weight)
+    assert type(sparsify(layer).weight) is nn.Parameter

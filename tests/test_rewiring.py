@@ -125,3 +125,19 @@ def test_shared_memory_is_refused():
     with pytest.raises(PatternMismatchError, match="shared memory"):
         set_pattern_(W, ring(shift=2).nonzero().T)
     assert_holds(W, ring())
+
+
+def test_optimizer_left_behind_inside_its_closure_raises():
+    model = Layer(SparseParameter(ring()))
+    train(model, optimizer := torch.optim.Adam(model.parameters()))
+    with pytest.raises(PatternMismatchError, match="optimizer="):
+        optimizer.step(lambda: set_pattern_(model.W, model.W.t().indices()))
+
+
+def test_optimizer_inside_the_backward_pass_is_not_left_behind():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    W = SparseParameter(ring())
+    _apply_optimizer_in_backward(torch.optim.SGD, [W], {"lr": 0.1})
+    with pytest.raises(PatternMismatchError, match="inside the backward pass"):
+        set_pattern_(W, W.t().indices())

@@ -4,6 +4,7 @@ import io
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -34,11 +35,12 @@ def test_format_1():
     state = holder(W=SparseParameter(ring(3))).state_dict()
     indices = [[0, 1, 2], [1, 2, 0]]
     digest = hashlib.sha256(struct.pack("<4q6i", 2, 2, 3, 3, *indices[0], *indices[1])).digest()
+    bits = np.unpackbits(np.frombuffer(digest[:8], np.uint8), bitorder="little").tolist()
     expected = {
         "W": torch.tensor([0.25, -0.5, 0.75], dtype=torch.float64),
         "W.indices": torch.tensor(indices, dtype=torch.int32),
         "W.shape": torch.tensor([3, 3]),
-        "W.digest": torch.tensor(list(digest)),
+        "W.digest": torch.tensor([*digest, *bits]),
     }
     assert_close(dict(state), expected, rtol=0, atol=0)
     assert all(type(part) is torch.Tensor and part.is_contiguous() for part in state.values())
@@ -286,3 +288,17 @@ def test_one_repeat_among_many_entries_is_found(at):
     state["W.indices"][1, at + 1] = at
     with pytest.raises(RuntimeError, match="each position once"):
         model.load_state_dict(state)
+
+
+def test_slow_average_loads_and_a_trace_of_another_pattern_does_not():
+    model = holder(W=SparseParameter(torch.eye(300)))
+    average = state = model.state_dict()
+    for _ in range(10_000):
+        average = {key: 0.99999 * average[key] + 0.00001 * state[key] for key in state}
+    model.load_state_dict(average)
+    assert_close(model.W.to_dense(), torch.eye(300), atol=5e-3, rtol=0)
+    moved = torch.eye(300)
+    moved[-1] = moved[-2]
+    other = holder(W=SparseParameter(moved)).state_dict()
+    with pytest.raises(RuntimeError, match="different patterns"):
+        model.load_state_dict({key: (1 - 1e-9) * state[key] + 1e-9 * other[key] for key in state})

@@ -136,7 +136,8 @@ def hold_parameters(
         problem = f"cannot serve the sparse parameter `{next(iter(held))}`"
         raise unsupported("mixed_precision", problem, "Use `torch.autocast` instead.")
     original(ddp, parameters, *args, **kwargs)
-    for tensor in held.values():
+    buffers = _synced(ddp.module, ddp.parameters_to_ignore, ddp.broadcast_buffers)
+    for tensor in (held | buffers).values():
         hold(tensor, ddp)
 
 

@@ -12,7 +12,6 @@ from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_parameter_registration_hook,
 )
-from torch.utils._pytree import tree_leaves
 
 from sparsemod.integrations import patch
 from sparsemod.integrations.imports import import_after
@@ -44,7 +43,7 @@ def refuse_scripted_owner(
 
 
 def _sparse_in(value: Any) -> Sequence[Sparse]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Sparse)]
+    return [leaf for leaf in patch.leaves(value) if isinstance(leaf, Sparse)]
 
 
 def refuse_scripted_call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -45,7 +45,7 @@ def claim(optimizer: Optimizer, parameter: Sparse) -> None:
 
 def state_tensors(optimizer: Optimizer, parameter: Sparse) -> dict[str, Tensor]:
     """The state that an optimizer has for a parameter, without its step count and the like."""
-    state = optimizer.state.get(parameter, {})
+    state = optimizer.state.get(parameter) or {}
     return {key: value for key, value in state.items() if isinstance(value, Tensor) and value.dim()}
 
 
@@ -83,15 +83,50 @@ def _pattern_fits(optimizer: Optimizer, parameter: Sparse) -> bool:
     return owner.digest == parameter._pattern.digest()
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _inner(optimizer: Optimizer) -> Optimizer | None:
+    """The optimizer that steps for a wrapper such as ZeRO, whose own state is only a copy."""
+    inner = getattr(optimizer, "optim", None)
+    return inner if isinstance(inner, Optimizer) else None
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     parameters = _sparse_parameters(optimizer)
-    owners = _owners.get(optimizer, {}) if parameters else {}
+    if not parameters:
+        return None
+    if _inner(optimizer) is not None:
+        return _mend_buckets(optimizer, parameters)
+    _check_and_claim(optimizer, parameters)
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return None
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        """Lightning's whole training step is a closure, and may rewire."""
+        loss = closure(*args, **kwargs)
+        _check_and_claim(optimizer, parameters)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], checked, *args[2:]), kwargs
+    return args, kwargs | {"closure": checked}
+
+
+def _mend_buckets(zero: Any, parameters: list[Sparse]) -> None:
+    """ZeRO broadcasts buckets that parameters are views of. A new pattern has left its bucket."""
+    if getattr(zero, "parameters_as_bucket_view", False):
+        storages = {each.untyped_storage().data_ptr() for row in zero._buckets for each in row}
+        if any(each.untyped_storage().data_ptr() not in storages for each in parameters):
+            zero._build_param_buckets()
+
+
+def _check_and_claim(optimizer: Optimizer, parameters: list[Sparse]) -> None:
+    owners = _owners.get(optimizer, {})
     for parameter in parameters:
         pattern = parameter._pattern
         if not pattern.is_known:
             continue
         is_claimed = owners.get(parameter) == (pattern.digest(), parameter._rewirings)
-        if not (is_claimed and _is_per_value(optimizer.state.get(parameter, {}), pattern)):
+        if not (is_claimed and _is_per_value(optimizer.state.get(parameter) or {}, pattern)):
             check_state(optimizer, parameter)
             claim(optimizer, parameter)
         if is_row_sized(pattern):  # ASGD subtracts its state from the parameter, out of place.
@@ -114,7 +149,7 @@ def forget_on_load(original: Callable[..., None], optimizer: Optimizer, state: A
     original(optimizer, state)
     loaded = {tensor: _Owner(None, tensor._rewirings) for tensor in _sparse_parameters(optimizer)}
     if loaded:
-        _owners[optimizer] = loaded  # type: ignore[assignment]
+        _owners[_inner(optimizer) or optimizer] = loaded  # type: ignore[assignment]
 
 
 @patch.wrap(nn.init, "_no_grad_trunc_normal_", entry=(nn.init, "trunc_normal_"))

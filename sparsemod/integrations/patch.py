@@ -59,13 +59,25 @@ def _replace(owner: Any, name: str, wrapper: Callable[..., Any], key: str) -> bo
     return True
 
 
+def leaves(value: Any) -> list[Any]:
+    """What is in the containers of `value`, which may hold themselves."""
+    seen: dict[int, Any] = {}
+
+    def was_seen(node: Any) -> bool:
+        count = len(seen)
+        seen[id(node)] = node
+        return len(seen) == count
+
+    return tree_leaves(value, is_leaf=was_seen)
+
+
 def holds_sparse(*values: Any) -> bool:
     """Whether a sparse tensor is among `values`, in their containers or in their modules."""
     return any(
         any(any(own_sparse(module)) for module in leaf.modules())
         if isinstance(leaf, nn.Module) and hasattr(leaf, "_modules")
         else isinstance(leaf, Sparse)
-        for leaf in tree_leaves(values)
+        for leaf in leaves(values)
     )
 
 

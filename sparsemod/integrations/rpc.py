@@ -16,10 +16,10 @@ from torch.distributed import rpc
 from torch.distributed.rpc import api
 from torch.distributed.rpc.internal import _InternalRPCPickler
 from torch.jit import _builtins
-from torch.utils._pytree import tree_leaves
 
 from sparsemod import serialization
 from sparsemod.integrations import patch
+from sparsemod.ops.copies import DenseCopy
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import HANDLERS, Sparse, own, unsupported
 
@@ -40,7 +40,7 @@ class _Message:
     @functools.cached_property
     def operands(self) -> set[int]:
         """What was passed as such or in containers, and not as a part of a module."""
-        return set(map(id, tree_leaves(self.content)))
+        return set(map(id, patch.leaves(self.content)))
 
 
 _message: contextvars.ContextVar[_Message] = contextvars.ContextVar("rpc_message")
@@ -50,6 +50,7 @@ _message: contextvars.ContextVar[_Message] = contextvars.ContextVar("rpc_message
 def serialize(original: Callable[..., Any], pickler: Any, obj: Any) -> Any:
     """A subclass may have replaced its table of reducers, so ours is added on each use."""
     pickler._dispatch_table.setdefault(Sparse, _reduce)
+    pickler._dispatch_table.setdefault(DenseCopy, _reduce_row)
     token = _message.set(_Message(pickler, obj))
     try:
         return original(pickler, obj)
@@ -68,9 +69,19 @@ def _reduce(tensor: Sparse) -> tuple[Any, ...]:
     return receive, (*parts, token, is_private, serialization.attributes(tensor))
 
 
+def _tensor_reducer(message: _Message) -> Any:
+    return message.pickler._dispatch_table.get(Tensor, operator.methodcaller("__reduce_ex__", 2))
+
+
+def _reduce_row(row: DenseCopy) -> Any:
+    """Reducers go by exact type, and distributed autograd follows only the tensor table."""
+    with torch.enable_grad():
+        return _tensor_reducer(_message.get())(row.as_subclass(Tensor))
+
+
 def _reduce_values(tensor: Sparse, message: _Message) -> Any:
     """What the pickler makes of the values: by default, a place in RPC's tensor table."""
-    reduce = message.pickler._dispatch_table.get(Tensor, operator.methodcaller("__reduce_ex__", 2))
+    reduce = _tensor_reducer(message)
     # A module's parameter arrives as a leaf, as its dense siblings do.
     if not isinstance(tensor, nn.Parameter) or id(tensor) in message.operands:
         try:
@@ -126,7 +137,7 @@ def _builtin(name: str) -> Any:
 
 
 def _has_sparse(*values: Any) -> bool:
-    return any(isinstance(leaf, Sparse) for leaf in tree_leaves(values))
+    return any(isinstance(leaf, Sparse) for leaf in patch.leaves(values))
 
 
 def _rerouting(call: Callable[..., Any]) -> Callable[..., Any]:

@@ -61,8 +61,8 @@ def pair(draw="rings", **options):
     return DDP(model, **options), Layer(masked(DRAWS[draw](0)))
 
 
-def assert_trains_alike(ddp, reference, optimizer=None, forward=None, **tolerance):
-    optimizers = optimizer or sgd(ddp.parameters()), sgd(reference.parameters())
+def assert_trains_alike(ddp, reference, optimizer=None, theirs=None, forward=None, **tolerance):
+    optimizers = optimizer or sgd(ddp.parameters()), theirs or sgd(reference.parameters())
     for number in range(4):
         x = batch(number, reference.W.shape[1])
         step(ddp if forward is None else forward, optimizers[0], my_part(x))
@@ -242,18 +242,6 @@ def test_fp16_compression_hook():
     assert_trains_alike(ddp, reference, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("as_view", [False, True])
-@on_ranks(2)
-def test_zero_redundancy_optimizer(as_view):
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    ddp, reference = pair("other_nnz")
-    optimizer = ZeroRedundancyOptimizer(
-        ddp.parameters(), torch.optim.SGD, parameters_as_bucket_view=as_view, lr=0.1, momentum=0.9
-    )
-    assert_trains_alike(ddp, reference, optimizer)
-
-
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers break the graph")
 @on_ranks(2)
 def test_compiled():
@@ -336,3 +324,19 @@ def test_rewiring_fails_on_every_rank():
 def test_unregistered_tensor_warns():
     with pytest.warns(UnregisteredSparseWarning, match="across ranks: W"):
         DDP(Layer(ring().to_sparse()))
+
+
+@on_ranks(2)
+def test_gradient_of_the_old_pattern_is_refused():
+    ddp, _ = pair()
+    loss = ddp(batch(0, 5)).sum()
+    set_pattern_(ddp.module.W, Sparse(ring(shift=2)).indices())
+    with pytest.raises(PatternMismatchError, match="Run the forward pass again"):
+        loss.backward()
+
+
+@on_ranks(2)
+def test_rewired_buffer_and_fill_follow_rank_zero():
+    ddp, rank = DDP(Layer(SparseBuffer(ring()))), dist.get_rank()
+    set_pattern_(ddp.module.W, Sparse(ring(shift=2 + rank)).indices(), fill=1 + rank)
+    assert_holds(ddp.module.W, ring(shift=2) != 0)

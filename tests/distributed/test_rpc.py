@@ -272,3 +272,19 @@ def test_communication_hook_to_a_parameter_server():
     ddp.register_comm_hook([], hook)
     assert_trains_alike(ddp, reference := Bags(masked(ring())))
     assert_close(ddp.module.bags.weight, reference.bags.weight)
+
+
+@driver
+def test_gradient_flows_back_through_a_row():
+    W = SparseParameter(ring())
+    with autograd.context() as context:
+        (row,), _ = rpc.rpc_sync("w1", echo, (W[2],))
+        autograd.backward(context, [row.sum()])
+        assert autograd.get_gradients(context)[W].tolist() == [0, 0, 1, 0, 0]
+
+
+@driver
+def test_container_that_holds_itself():
+    loop = {"W": Sparse(ring())}
+    loop["loop"] = loop
+    assert rpc.RRef(loop).local_value() is loop

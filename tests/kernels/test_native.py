@@ -83,6 +83,7 @@ def patterns(choose):
 extents = st.one_of(
     st.tuples(st.integers(1, 3), st.sampled_from(AWKWARD)),
     st.tuples(st.sampled_from(AWKWARD), st.sampled_from([1, 1, 2, 3, 7])),
+    st.tuples(st.sampled_from([16, 17, 33]), st.sampled_from([8, 9, 16, 40])),
 )
 seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 

@@ -31,14 +31,19 @@ inline Plan make_plan(const Matrix& matrix, int64_t batch, int64_t width, Pool p
   const bool folds = batch > 1 && width < 8;
   const int64_t columns = folds ? batch * width : width;
 
+  // Each of many small items comes from memory, which is quicker in one copy than row by row.
+  const bool streams = !folds && batch >= 2 * kMaxGroups &&
+                       matrix.columns * width * int64_t{sizeof(float)} <= cache_bytes();
+
   // Groups share no copying, so threads go to them first.
   int64_t groups = folds ? std::clamp<int64_t>(columns / (2 * kLanes), 1, kMaxGroups) : 1;
+  if (streams) groups = kMaxGroups;
   while (pool.threads % groups) --groups;
   const int64_t chunks = pool.threads / groups;
 
-  if (folds || matrix.nnz() >= kMinUses * chunks * matrix.columns) {
+  if (folds || streams || matrix.nnz() >= kMinUses * chunks * matrix.columns) {
     for (int64_t panel = kWidestPacked; panel >= 2 * kLanes; panel /= 2) {
-      const int64_t stride = round_up(std::min(panel, ceil_div(columns, groups)), kLanes);
+      const int64_t stride = round_up(std::min(panel, folds ? ceil_div(columns, groups) : width), kLanes);
       const int64_t bytes = matrix.columns * stride * sizeof(float);
       const int64_t tiles = ceil_div(bytes, tile_bytes());
       const int64_t run = matrix.nnz() / (tiles * matrix.rows);
