@@ -23,6 +23,7 @@ Handler = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
 
 HANDLERS: dict[Any, Handler] = {}
+ON_READ_IN_FUNCTION: list[Callable[[Sparse], None]] = []  # See integrations.functions.
 
 _GRAD: Any = Tensor.grad
 
@@ -106,6 +107,9 @@ class Sparse(TorchSparseMethods, Tensor):
                 return torch.ops.aten.alias.default(self)  # type: ignore[no-any-return]
         if torch._C._is_tracing():
             raise refuse_recording("torch.jit.trace")
+        if not torch._C._is_fwd_grad_enabled():  # The one sign of a custom function's `forward`.
+            for note in ON_READ_IN_FUNCTION:
+                note(self)
         values = Tensor.as_subclass(self, Tensor)
         if self._holders is not None and values.grad_fn is not None:
             # DDP keeps the gradient accumulator through a change of pattern, so that cannot tell.

@@ -11,25 +11,24 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch._functorch import utils
 from torch.autograd.function import BackwardCFunction
 
 from sparsemod.integrations import patch
 from sparsemod.ops.operands import as_operand, require_same_pattern, sample
 from sparsemod.pattern import Pattern
-from sparsemod.tensor import Sparse, describe
+from sparsemod.tensor import ON_READ_IN_FUNCTION, Sparse, describe
 
 
-@patch.wrap(utils, "unwrap_dead_wrappers")
-def note_sparse_inputs(original: Callable[..., Any], args: Any) -> Any:
-    """``Function.apply`` passes its arguments through here, even if it was bound before us."""
-    if Sparse in map(type, args):
-        for arg in args:
-            if isinstance(arg, Sparse) and arg.requires_grad:
-                _check_backward_passes()
-                if not arg.is_leaf:
-                    arg.grad_fn.metadata["sparsemod", arg.output_nr] = arg._pattern  # type: ignore[union-attr, index]
-    return original(args)
+def note_sparse_input(tensor: Sparse) -> None:
+    """Let the backward pass find the pattern. A leaf can be asked for it then."""
+    if tensor.requires_grad:
+        _check_backward_passes()
+        node: Any = tensor.grad_fn
+        if node is not None:
+            node.metadata["sparsemod", tensor.output_nr] = tensor._pattern
+
+
+ON_READ_IN_FUNCTION.append(note_sparse_input)
 
 
 @functools.cache
