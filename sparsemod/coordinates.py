@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_INT32_MAX = torch.iinfo(torch.int32).max
+INT32_MAX = torch.iinfo(torch.int32).max
 _INT64_MAX = torch.iinfo(torch.int64).max
 _CACHED_ENTRIES = 1 << 17
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -16,7 +16,7 @@ INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
 def index_dtype(*sizes: int) -> torch.dtype:
     """The narrowest index type that holds every one of `sizes`."""
-    return torch.int32 if max(sizes) <= _INT32_MAX else torch.int64
+    return torch.int32 if max(sizes) <= INT32_MAX else torch.int64
 
 
 def check_coordinates(indices: Tensor, shape: Sequence[int]) -> None:

@@ -11,6 +11,7 @@ from weakref import WeakSet, ref
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
+from torch.utils._pytree import tree_leaves
 
 from sparsemod import formats
 from sparsemod.coordinates import check_coordinates
@@ -257,6 +258,22 @@ def contains_sparse(values: Iterable[Any]) -> bool:
         ):
             return True
     return False
+
+
+def leaves(value: Any) -> list[Any]:
+    """What is in the containers of `value`, which may hold themselves."""
+    seen: dict[int, Any] = {}
+
+    def was_seen(node: Any) -> bool:
+        count = len(seen)
+        seen[id(node)] = node
+        return len(seen) == count
+
+    return tree_leaves(value, is_leaf=was_seen)
+
+
+def sparse_leaves(value: Any) -> list[Sparse]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Sparse)]
 
 
 def describe(value: object) -> str:

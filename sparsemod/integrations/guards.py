@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from sparsemod.integrations import patch
 from sparsemod.integrations.imports import import_after
 from sparsemod.modules import own_sparse
 from sparsemod.ops.copies import make_writable
-from sparsemod.tensor import Sparse, describe, unsupported
+from sparsemod.tensor import Sparse, describe, sparse_leaves, unsupported
 from sparsemod.tracing import never_compile_alone
 
 _SCRIPT_WAY_OUT = (
@@ -35,22 +35,18 @@ def refuse_scripted_owner(
     original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any
 ) -> Any:
     for name, value in (*own_sparse(module), *vars(module).items()):
-        for leaf in _sparse_in(value):
+        for leaf in sparse_leaves(value):
             owner = f"{type(module).__name__}.{name}"
             problem = f"would see only the values of `{owner}`, {describe(leaf)}"
             raise unsupported("TorchScript", problem, _SCRIPT_WAY_OUT)
     return original(module, *args, **kwargs)
 
 
-def _sparse_in(value: Any) -> Sequence[Sparse]:
-    return [leaf for leaf in patch.leaves(value) if isinstance(leaf, Sparse)]
-
-
 def refuse_scripted_call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     for value in (*args, *kwargs.values()):
         # Most arguments are plain tensors, which need no walk.
         if isinstance(value, (Sparse, list, tuple, dict)):
-            for leaf in _sparse_in(value):
+            for leaf in sparse_leaves(value):
                 problem = f"would see only the values of its argument, {describe(leaf)}"
                 raise unsupported("TorchScript", problem, _SCRIPT_WAY_OUT)
     return original(*args, **kwargs)

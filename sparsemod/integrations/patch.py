@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from sparsemod.modules import own_sparse
-from sparsemod.tensor import Sparse
+from sparsemod.tensor import Sparse, leaves
 from sparsemod.tracing import never_compile_alone
 
 W = TypeVar("W", bound=Callable[..., Any])
@@ -57,18 +56,6 @@ def _replace(owner: Any, name: str, wrapper: Callable[..., Any], key: str) -> bo
     is_static = isinstance(inspect.getattr_static(owner, name), (staticmethod, classmethod))
     setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
     return True
-
-
-def leaves(value: Any) -> list[Any]:
-    """What is in the containers of `value`, which may hold themselves."""
-    seen: dict[int, Any] = {}
-
-    def was_seen(node: Any) -> bool:
-        count = len(seen)
-        seen[id(node)] = node
-        return len(seen) == count
-
-    return tree_leaves(value, is_leaf=was_seen)
 
 
 def holds_sparse(*values: Any) -> bool:

@@ -21,7 +21,7 @@ from sparsemod import serialization
 from sparsemod.integrations import patch
 from sparsemod.ops.copies import DenseCopy
 from sparsemod.pattern import Pattern
-from sparsemod.tensor import HANDLERS, Sparse, own, unsupported
+from sparsemod.tensor import HANDLERS, Sparse, leaves, own, sparse_leaves, unsupported
 
 _ENTRY = (rpc, "rpc_sync")
 
@@ -40,7 +40,7 @@ class _Message:
     @functools.cached_property
     def operands(self) -> set[int]:
         """What was passed as such or in containers, and not as a part of a module."""
-        return set(map(id, patch.leaves(self.content)))
+        return set(map(id, leaves(self.content)))
 
 
 _message: contextvars.ContextVar[_Message] = contextvars.ContextVar("rpc_message")
@@ -136,15 +136,11 @@ def _builtin(name: str) -> Any:
     raise unsupported(name.partition("::")[2])
 
 
-def _has_sparse(*values: Any) -> bool:
-    return any(isinstance(leaf, Sparse) for leaf in patch.leaves(values))
-
-
 def _rerouting(call: Callable[..., Any]) -> Callable[..., Any]:
     def reroute(
         original: Callable[..., Any], to: Any, name: str, timeout: float, /, *args: Any, **kw: Any
     ) -> Any:
-        if not _has_sparse(args, kw):
+        if not sparse_leaves((args, kw)):
             return original(to, name, timeout, *args, **kw)
         _builtin(name)  # Refuse here what the callee would refuse.
         return call(to, call_builtin, (name, args, kw), timeout=timeout)
@@ -161,7 +157,7 @@ patch.wrap(api, "_invoke_remote_builtin", entry=(rpc, "remote"))(_rerouting(rpc.
 def refuse_script(
     original: Callable[..., Any], to: str, name: str, /, *args: Any, **kw: Any
 ) -> Any:
-    if _has_sparse(args, kw):
+    if sparse_leaves((args, kw)):
         problem = "is a TorchScript function, which would get a sparse tensor's values alone"
         raise unsupported(name, problem, "Call a Python function, or pass `W.to_sparse_coo()`.")
     return original(to, name, *args, **kw)
@@ -181,7 +177,7 @@ class _Opaque:
 
 @patch.wrap(api.PyRRef, "__init__")
 def hide(original: Callable[..., None], rref: Any, value: Any, *args: Any, **kwargs: Any) -> None:
-    original(rref, _Opaque(value) if _has_sparse(value) else value, *args, **kwargs)
+    original(rref, _Opaque(value) if sparse_leaves(value) else value, *args, **kwargs)
 
 
 @patch.wrap(api.PyRRef, "local_value")

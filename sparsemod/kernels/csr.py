@@ -7,9 +7,9 @@ import warnings
 import torch
 from torch import Tensor
 
+from sparsemod.coordinates import INT32_MAX
 from sparsemod.pattern import Pattern
 
-_INT32_MAX = torch.iinfo(torch.int32).max
 _embedding_bag = torch._embedding_bag_forward_only
 
 with warnings.catch_warnings():  # PyTorch says once that CSR is in beta; our use is no news.
@@ -22,7 +22,7 @@ def covers(pattern: Pattern, x: Tensor, width: int) -> bool:
     return (
         (x.is_cpu or x.is_cuda)
         and (x.is_floating_point() or x.is_complex())
-        and max(pattern.nnz, max(pattern.shape) * width) < _INT32_MAX
+        and max(pattern.nnz, max(pattern.shape) * width) < INT32_MAX
     )
 
 

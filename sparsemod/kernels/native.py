@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from sparsemod.coordinates import INT32_MAX
 from sparsemod.kernels import openmp
 from sparsemod.kernels.library import load_best
 from sparsemod.pattern import Pattern
 
 Extent = tuple[int, int]  # The batch and the width of a dense operand.
 
-_INT32_MAX = torch.iinfo(torch.int32).max
 
 #: "avx512", "avx2" or "generic"; "portable" if there is no library, or it is turned off.
 build, library = load_best()
@@ -22,7 +22,7 @@ def covers(pattern: Pattern, x: Tensor) -> bool:
         library is not None
         and x.dtype is torch.float32
         and x.is_cpu
-        and max(pattern.nnz, *pattern.shape) < _INT32_MAX
+        and max(pattern.nnz, *pattern.shape) < INT32_MAX
     )
 
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from sparsemod.errors import PatternMismatchError
 from sparsemod.ops.copies import check_writable
-from sparsemod.tensor import HANDLERS, Handler, Sparse, name_of, unsupported
+from sparsemod.tensor import HANDLERS, Handler, Sparse, name_of, sparse_leaves, unsupported
 
 COLLECTIVES = """
     broadcast all_reduce reduce all_gather all_gather_into_tensor all_gather_single gather scatter
@@ -75,17 +75,13 @@ def _compare(summaries: dict[str, str], group: Any, device: torch.device, way_ou
     )
 
 
-def _sparse_in(value: Any) -> list[Sparse]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Sparse)]
-
-
 def _check_patterns(func: Any, arguments: dict[str, Any]) -> None:
-    tensors, group = _sparse_in(arguments), arguments.get("group")
+    tensors, group = sparse_leaves(arguments), arguments.get("group")
     summaries = sorted({summary(tensor) for tensor in tensors})
     way_out = "Send whole tensors with the `*_object` collectives, or pass `W.values()`."
     # What only one rank passes cannot decide whether all of them communicate.
     on_every_rank = [value for name, value in arguments.items() if name not in _ON_ONE_RANK]
-    if _sparse_in(on_every_rank) and dist.get_rank(group) >= 0:
+    if sparse_leaves(on_every_rank) and dist.get_rank(group) >= 0:
         operand = f"{name_of(func)}(...)"
         _compare({operand: " and ".join(summaries)}, group, tensors[0].device, way_out)
     if len(summaries) > 1:
@@ -102,7 +98,9 @@ def _on_values(func: Any) -> Handler:
 
     def handler(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(signature.bind(*args, **kwargs).arguments)
-        for tensor in _sparse_in([arguments[name] for name in arguments if name not in only_read]):
+        for tensor in sparse_leaves(
+            [arguments[name] for name in arguments if name not in only_read]
+        ):
             check_writable(func, tensor)
         _check_patterns(func, arguments)
         return func(**tree_map_only(Sparse, lambda tensor: tensor.values().detach(), arguments))

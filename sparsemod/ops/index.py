@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sparsemod import formats
 from sparsemod.coordinates import join
+from sparsemod.kernels.checks import resized
 from sparsemod.ops.copies import read_only
 from sparsemod.ops.operands import parts_on, wrap_dim
 from sparsemod.pattern import Pattern, coalesce
@@ -29,10 +30,6 @@ from sparsemod.tensor import (
 )
 
 
-def _resized(pattern: Pattern, dim: int, size: int) -> list[int]:
-    return [size if each == dim else old for each, old in enumerate(pattern.shape)]
-
-
 def _slice(values: Tensor, pattern: Pattern, dim: int, key: slice) -> formats.Parts:
     wanted = range(*key.indices(pattern.shape[dim]))
     if wanted.step < 0:
@@ -43,7 +40,7 @@ def _slice(values: Tensor, pattern: Pattern, dim: int, key: slice) -> formats.Pa
     kept = (offsets >= 0) & (offsets < wanted.stop - wanted.start) & (offsets % wanted.step == 0)
     indices = pattern.indices[:, kept]
     indices[dim] = offsets[kept] // wanted.step
-    return values[kept], Pattern(indices, _resized(pattern, dim, len(wanted)))
+    return values[kept], Pattern(indices, resized(pattern.shape, dim, len(wanted)))
 
 
 def _select(values: Tensor, pattern: Pattern, dim: int, index: Tensor) -> formats.Parts:
@@ -52,7 +49,9 @@ def _select(values: Tensor, pattern: Pattern, dim: int, index: Tensor) -> format
     entries, matches = join(pattern.indices[dim].long(), ordered)
     indices = pattern.indices[:, entries].long()
     indices[dim] = order[matches]
-    return coalesce(indices, values.index_select(0, entries), _resized(pattern, dim, len(index)))
+    return coalesce(
+        indices, values.index_select(0, entries), resized(pattern.shape, dim, len(index))
+    )
 
 
 def _in_range(index: Tensor, pattern: Pattern, dim: int, negative: bool = True) -> Tensor:
