@@ -14,6 +14,10 @@ _LIBRARIES = {"sparsemod", "torch", "torch_sparse", "torch_geometric"}
 UNCOUNTED = " (skipped by warnings, like importlib._bootstrap)"
 
 
+#: The way out wherever a plain vector may have been meant as one number per entry.
+PER_ENTRY_HINT = "For one number per entry, pass `W.with_values(v)`, or work on `W.values()`."
+
+
 class DeviceMismatchWarning(UserWarning):
     """A sparse operand had to be copied to the device of another operand."""
 
@@ -66,7 +70,8 @@ def unsupported(
 ) -> NotImplementedError:
     way_out = way_out or (
         "For the stored entries, use `W.values()` and `W.with_values(...)`; for the whole "
-        "matrix, `W.to_dense()`."
+        "matrix, `W.to_dense()`. If the call is in code that is not yours, give that a dense "
+        "model with `sparsemod.densify(model)`."
     )
     return NotImplementedError(f"`{name_of(func)}` {problem}. {way_out}")
 

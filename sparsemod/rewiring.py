@@ -14,9 +14,10 @@ from sparsemod.parameter.adoption import Holder, Step, adopt, check_can_adopt, h
 from sparsemod.parameter.agreement import broadcast_pattern
 from sparsemod.parameter.meetings import jointly, meet, with_notes
 from sparsemod.parameter.optimizer_state import (
+    check_can_follow,
     check_state,
-    replacing_state,
-    state_tensors,
+    following_to_pattern,
+    group_of,
     stateful,
 )
 from sparsemod.pattern import Pattern
@@ -24,13 +25,7 @@ from sparsemod.pattern.caches import lasting
 from sparsemod.pattern.derived import coalesce
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.read_only import check_writable
-from sparsemod.tensor.sparse import check_indices_for, describe
-
-# State whose start is not zero. With a step size of zero, Rprop would never move a new entry.
-_STARTS = {
-    (torch.optim.Rprop, "step_size"): "lr",
-    (torch.optim.Adagrad, "sum"): "initial_accumulator_value",
-}
+from sparsemod.tensor.sparse import check_indices_for, describe, stored_gradient
 
 
 def set_pattern_(
@@ -50,6 +45,13 @@ def set_pattern_(
     if not isinstance(W, Sparse):
         raise TypeError(f"`set_pattern_` takes a SparseParameter, but got {describe(W)}.")
     refuse_sharded("set_pattern_", W)
+    change_pattern(W, indices, fill, optimizer, keeps_gradient=False)
+    return W
+
+
+def change_pattern(
+    W: Sparse, indices: Tensor, fill: complex, optimizer: Optimizer | None, *, keeps_gradient: bool
+) -> None:
     wrappers = holders(W)
     with lasting():
         if wrappers:
@@ -57,8 +59,7 @@ def set_pattern_(
         else:
             check_arguments(W, fill, optimizer)
             pattern = _new_pattern(W, indices)
-        _rewire(W, pattern, fill, stateful(optimizer))
-    return W
+        _rewire(W, pattern, fill, stateful(optimizer), keeps_gradient)
 
 
 def refuse_sharded(name: str, W: Sparse) -> None:
@@ -87,17 +88,7 @@ def check_arguments(W: Sparse, fill: complex, optimizer: Optimizer | None) -> No
         )
     inner = stateful(optimizer)
     check_state(inner, W)
-    for key, state in state_tensors(inner, W).items():
-        if isinstance(inner, torch.optim.LBFGS) or state.shape != W._pattern.values_shape:
-            raise NotImplementedError(
-                f"The state {key!r} of {type(inner).__name__} is not one number per entry, so it "
-                "cannot follow a new pattern. Leave `optimizer` out, and make a new one."
-            )
-
-
-def group_of(optimizer: Optimizer, W: Tensor) -> dict[str, Any] | None:
-    groups = (group for group in optimizer.param_groups if any(p is W for p in group["params"]))
-    return next(groups, None)
+    check_can_follow(inner, W)
 
 
 def _new_pattern(W: Sparse, indices: Tensor) -> Pattern:
@@ -136,10 +127,12 @@ def _agreed(
     return pattern, complex(*first_fill) if isinstance(first_fill, list) else first_fill
 
 
-def _rewire(W: Sparse, pattern: Pattern, fill: complex, optimizer: Optimizer | None) -> None:
-    old = W._pattern
+def _rewire(
+    W: Sparse, pattern: Pattern, fill: complex, optimizer: Optimizer | None, keeps_gradient: bool
+) -> None:
+    old, gradient = W._pattern, stored_gradient(W) if keeps_gradient else None
     if old.matches(pattern):
-        W.grad = None
+        W.grad = W.grad if keeps_gradient else None
         return
     sources = old.find(pattern.coordinates())
 
@@ -148,18 +141,8 @@ def _rewire(W: Sparse, pattern: Pattern, fill: complex, optimizer: Optimizer | N
         return padded[sources.to(tensor.device)]  # An absent entry's -1 selects the padding.
 
     steps = [Step(vars(W).update, _rewirings=W._rewirings + 1)]
-    group = optimizer and group_of(optimizer, W)
-    if optimizer is not None and group:  # ZeRO keeps a parameter's state on one rank only.
-        old_state = state_tensors(optimizer, W)
-        new_state = {
-            key: carried(state, _start(optimizer, group, key, state))
-            for key, state in old_state.items()
-        }
-        steps += replacing_state(optimizer, W, new_state, pattern)
+    if optimizer is not None and group_of(optimizer, W):  # ZeRO keeps state on one rank only.
+        steps += following_to_pattern(optimizer, W, pattern, carried)
+    if gradient is not None:
+        steps.append(Step(Tensor.grad.__set__, W, carried(gradient, 0)))  # type: ignore[union-attr]
     adopt(W, carried(W.values(), fill), pattern, also=steps)
-
-
-def _start(optimizer: Optimizer, group: dict[str, Any], key: str, state: Tensor) -> complex:
-    options = (o for (kind, k), o in _STARTS.items() if isinstance(optimizer, kind) and k == key)
-    start = next((float(group[option]) for option in options), 0.0)
-    return start * (1 + 1j) if state.is_complex() else start

@@ -103,6 +103,13 @@ def assert_holds(tensor, source):
     assert_close(tensor.to_dense().cpu(), densify(source).cpu(), check_dtype=False)
 
 
+def entries(gradient, W):
+    """The values of a gradient, which has to be sparse with the pattern of `W`."""
+    assert isinstance(gradient, Sparse) and gradient.shape == W.shape
+    assert torch.equal(gradient.indices(), W.indices())
+    return gradient.values()
+
+
 def holder(**tensors):
     module = nn.Module()
     for name, tensor in tensors.items():
@@ -130,7 +137,7 @@ def assert_like_dense(operation, *operands, reference=None, sparse=(0,), stays_s
     references = torch.autograd.grad(expected, theirs, seed, **options)
     for operand, gradient, wanted in zip(ours, gradients, references, strict=True):
         if isinstance(operand, Sparse):
-            wanted = wanted[tuple(operand.indices())]
+            gradient, wanted = entries(gradient, operand), wanted[tuple(operand.indices())]
         assert type(gradient) is torch.Tensor
         assert_close(gradient, wanted, equal_nan=True)
 

@@ -15,36 +15,28 @@ from sparsemod.distributed.sharded import COMMUNICATING, SHARED, ShardedSparse
 from sparsemod.errors import name_of
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.operands import wrap_dim
-from sparsemod.tensor.pointwise import IN_PLACE, ZERO_PRESERVING
+from sparsemod.tensor.pointwise import AUTOGRAD, IN_PLACE, QUESTIONS, ZERO_PRESERVING
 from sparsemod.tensor.sparse import wrap
 from sparsemod.tensor.table import HANDLERS, Handler
 
-_QUESTIONS = """
-    shape size ndim dim ndimension __len__ layout sparse_dim dense_dim _nnz numel nelement nbytes
-    device dtype itemsize element_size get_device name names has_names data_ptr untyped_storage
-    _use_count _cdata _is_view _has_compatible_shallow_copy_type __dir__ __repr__ __format__
-""".split()
-_AUTOGRAD = """
-    grad _grad grad_fn _grad_fn grad_dtype requires_grad requires_grad_ retains_grad retain_grad
-    output_nr _version _base _backward_hooks _post_accumulate_grad_hooks register_hook backward
-    register_post_accumulate_grad_hook
-""".split()
 _COPIES = """
     to cpu cuda xpu type type_as bfloat16 half float double int long bool clone contiguous
-    detach detach_ data empty_like zeros_like full_like view_as_real values module_load __deepcopy__
+    detach detach_ data empty_like zeros_like view_as_real values module_load __deepcopy__
     constant_ kaiming_uniform_
 """.split()
-# With a scalar, or with one number for each entry, as optimizers have it.
+# With a scalar, or with a tensor of the same pattern.
 _ARITHMETIC = """
     add sub subtract mul multiply div divide true_divide __add__ __radd__ __sub__ __rsub__ __mul__
     __rmul__ __truediv__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __neg__ __abs__
     pow __pow__ clamp clip clamp_min clamp_max dropout
 """.split()
 
-SHARED.update(_QUESTIONS, _AUTOGRAD, _COPIES, _ARITHMETIC, ZERO_PRESERVING)
+SHARED.update(QUESTIONS, AUTOGRAD, _COPIES, _ARITHMETIC, ZERO_PRESERVING)
 SHARED.update(f"{name}_" for name in IN_PLACE)
 SHARED.update(
-    name for name in map(name_of, HANDLERS) if name.startswith(("is_", "_foreach_", "_fused_"))
+    name
+    for name in map(name_of, HANDLERS)
+    if name.startswith(("is_", "_foreach_", "_fused_", "_amp_"))
 )
 SHARED.discard("is_nonzero")
 
@@ -85,11 +77,17 @@ def sum_(input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = Non
     return halos[kept].deliver(sums[:, None] if keepdim else sums, kept if keepdim else 0)
 
 
-def norm(input: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
-    """That of the whole, which some optimizers take."""
-    if p not in ("fro", None, 1, 2) or dim is not None or keepdim:
+def norm(input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    """That of the whole, which clipping and some optimizers take."""
+    order = options.get("ord", 2 if p in ("fro", None) else p)
+    if isinstance(order, str) or order <= 0 or dim is not None or keepdim:
         return NotImplemented
-    return torch.linalg.vector_norm(input.values(), 1 if p == 1 else 2, dtype=options.get("dtype"))
+    values = input.values()
+    # A rank may have no entries, and the largest of nothing is not defined.
+    local = torch.cat([values.to_local().flatten(), values.to_local().new_zeros(1)])
+    count = input.device_mesh.size(input.device_mesh.ndim - 1)
+    norms = torch.linalg.vector_norm(local, order, dtype=options.get("dtype")).reshape(1)
+    return torch.linalg.vector_norm(meshes.as_dtensor(norms, input.device_mesh, 0, count), order)
 
 
 def _scaling(operation: Any, commutes: bool) -> Handler:
@@ -102,7 +100,7 @@ def _scaling(operation: Any, commutes: bool) -> Handler:
             return NotImplemented
         rows, columns = W.shape
         dim = {(rows, 1): 0, (1, columns): 1, (columns,): 1}.get(tuple(vector.shape))
-        if dim is None or vector.shape == W._pattern.values_shape:
+        if dim is None:
             return NotImplemented
         local, *halos = local_matrix(operation.__name__, W, vector)
         factors = halos[dim].fetch(vector, min(dim, vector.dim() - 1)).flatten()
@@ -131,7 +129,7 @@ _register(sparse_mm, "_sparse_mm")
 _register(lambda input, other: matmul(other, input), "__rmatmul__")
 _register(linear, "linear")
 _register(sum_, "sum")
-_register(norm, "norm")
+_register(norm, "norm", "linalg_vector_norm")
 _register(_scaling(torch.mul, commutes=True), "mul", "multiply", "__mul__", "__rmul__")
 _register(_scaling(torch.div, commutes=False), "div", "divide", "true_divide", "__truediv__")
 _register(view_as, "view_as")

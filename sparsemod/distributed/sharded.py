@@ -17,7 +17,7 @@ from sparsemod.errors import name_of
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.sparse import SPARSE_TYPES, WRAP_SHARDS, describe, wrap
-from sparsemod.tensor.table import Handler, call_handler, normalized
+from sparsemod.tensor.table import HANDLERS, IN_STEP, STEPS, Handler, call_handler, normalized
 from sparsemod.tensor.tracing import never_compile_alone
 from sparsemod.tensor.tripwire import bypassed
 
@@ -46,6 +46,8 @@ class ShardedSparse(Sparse, DTensor):  # type: ignore[misc]
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name, kwargs = name_of(func), normalized(kwargs or {})
+        if STEPS and (result := HANDLERS[IN_STEP](func, args, kwargs)) is not NotImplemented:
+            return result
         if kwargs.pop("out", None) is not None:
             raise not_covered(f"`{name}` with `out`")
         if handler := COMMUNICATING.get(name):

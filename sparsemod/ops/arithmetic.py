@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,50 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemod.errors import fills_zeros, unsupported, warn_caller
+from sparsemod.errors import fills_zeros
 from sparsemod.pattern import Pattern
 from sparsemod.pattern.core import compact
-from sparsemod.tensor import Sparse, formats
-from sparsemod.tensor.broadcasting import broadcast_shape, on_entries, pairwise_product
+from sparsemod.tensor import Sparse
+from sparsemod.tensor.broadcasting import on_dense, on_entries, pairwise_product
 from sparsemod.tensor.handlers import implements, spellings
 from sparsemod.tensor.operands import (
-    PER_ENTRY,
     broadcasts_to,
     colocate,
-    is_row_sized,
     is_scalar,
     on_union,
     sample,
 )
-from sparsemod.tensor.sparse import describe, is_plain, wrap
+from sparsemod.tensor.sparse import wrap
 
 Operation = Callable[..., Tensor]
-
-
-def _is_per_value(name: str, operand: Any, pattern: Pattern) -> bool:
-    if not is_plain(operand) or operand.shape != pattern.values_shape:
-        return False
-    readings_agree = pattern.nnz == 1 and name in ("mul", "div")
-    if is_row_sized(pattern) and not readings_agree and not hasattr(operand, PER_ENTRY):
-        raise unsupported(
-            name,
-            f"cannot tell whether {describe(operand)} is a row vector or holds one number per "
-            f"stored value, since the sparse tensor has {pattern.describe()}",
-            "For a row vector, write `v[None, :]`; for one number per value, "
-            f"`W.with_values(W.values().{name}(v))`.",
-        )
-    return True
-
-
-def _warn_if_also_a_scalar(name: str, operand: Tensor, pattern: Pattern) -> None:
-    """For operations in which one number per entry and one for every position differ."""
-    if pattern.nnz == 1 and math.prod(pattern.shape[: pattern.sparse_dim]) > 1:
-        if not hasattr(operand, PER_ENTRY) and (name == "div" or operand.any()):
-            warn_caller(
-                f"`{name}` takes {describe(operand)} as one number per entry, since the sparse "
-                "tensor has a single entry. With any other nnz it would broadcast. For that, use "
-                f"`W.to_dense()`; to say per entry, `W.with_values(W.values().{name}(v))`."
-            )
 
 
 def _sparse_first(left: Any, right: Any) -> tuple[Sparse, Any]:
@@ -64,16 +35,6 @@ def _on_values(operation: Operation, left: Any, right: Any, **options: Any) -> S
     pattern = _sparse_first(left, right)[0]._pattern
     operands = [side.values() if isinstance(side, Sparse) else side for side in (left, right)]
     return wrap(operation(*operands, **options), pattern)
-
-
-def _result_shape(name: str, left: Tensor, right: Tensor) -> list[int]:
-    try:
-        return broadcast_shape(name, left, right)
-    except RuntimeError:
-        raise RuntimeError(
-            f"`{name}` got {describe(left)} and {describe(right)}. The shapes must broadcast, or "
-            "the dense operand must have the shape of `values()`."
-        ) from None
 
 
 def _have_one_layout(left: Pattern, right: Pattern) -> bool:
@@ -92,12 +53,7 @@ def _add_or_subtract(name: str, operation: Operation, left: Any, right: Any, **o
         if (isinstance(other, Tensor) and other.requires_grad) or other != 0:
             raise fills_zeros(name, "nonzeros with a scalar", f"{{}}.{name}(...)")
         return _on_values(operation, left, right, **options)
-    if _is_per_value(name, other, pattern):
-        _warn_if_also_a_scalar(name, other, pattern)
-        return _on_values(operation, left, right, **options)
-    _result_shape(name, left, right)
-    dense = formats.to_dense(sparse.values(), pattern)
-    return operation(*((dense, other) if sparse is left else (other, dense)), **options)
+    return on_dense(name, partial(operation, **options), left, right)
 
 
 def _on_intersection(left: Sparse, right: Sparse) -> tuple[Sparse, Sparse]:
@@ -113,12 +69,8 @@ def _on_intersection(left: Sparse, right: Sparse) -> tuple[Sparse, Sparse]:
 def _scale(name: str, operation: Operation, left: Any, right: Any, **options: Any) -> Sparse:
     """Multiply or divide, where one operand is not sparse."""
     sparse, other = _sparse_first(left, right)
-    if not is_scalar(other) and not _is_per_value(name, other, sparse._pattern):
+    if not is_scalar(other):
         if not broadcasts_to(other.shape, sparse._pattern.shape):
-            _result_shape(name, left, right)
-            if other.dim() == len(sparse._pattern.values_shape):  # At another nnz it is per entry.
-                problem = f"does not broadcast {describe(sparse)} against {describe(other)}"
-                raise unsupported(name, problem, "If that is what you mean, write `v[None]`.")
             return on_entries(name, partial(operation, **options), left, right)
         other = sample(other, sparse._pattern)
     return _on_values(
@@ -130,9 +82,6 @@ def _scale(name: str, operation: Operation, left: Any, right: Any, **options: An
 def add(input: Any, other: Any, *rest: Any, **options: Any) -> Tensor:
     if rest:  # The deprecated order: input, alpha, other.
         return add(input, *rest, alpha=other)
-    if "alpha" in options and is_plain(input) and isinstance(other, Sparse):
-        if input.shape == other._pattern.values_shape:  # Weight decay, as optimizers spell it.
-            return torch.add(input, colocate(input, other)[1].values(), **options)
     return _add_or_subtract("add", torch.add, input, other, **options)  # type: ignore[no-any-return]
 
 
@@ -162,9 +111,7 @@ def multiply(input: Any, other: Any) -> Sparse:
 def divide(input: Any, other: Any, **options: Any) -> Sparse:
     left, right = colocate(input, other)
     if isinstance(right, Sparse):
-        if not _is_per_value("div", left, right._pattern):
-            raise fills_zeros("div", "inf or NaN in a divisor", "x / {}")
-        _warn_if_also_a_scalar("div", left, right._pattern)
+        raise fills_zeros("div", "inf or NaN in a divisor", "x / {}")
     return _scale("div", torch.div, left, right, **options)
 
 

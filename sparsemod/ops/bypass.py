@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.handlers import on_storage
-from sparsemod.tensor.read_only import mark_read_only
+from sparsemod.tensor.read_only import as_alias_of
 from sparsemod.tensor.sparse import as_leaf
 from sparsemod.tensor.table import BYPASS_HANDLERS, Handler
 from sparsemod.tensor.tripwire import bypassed, disarmed
@@ -28,7 +28,7 @@ def _keeping_the_pattern(func: Any, is_alias: bool) -> Handler:
         with disarmed():
             values = func(input, *args, **kwargs)
         result = as_leaf(values, input._pattern.to(values.device))
-        return mark_read_only(result) if is_alias and input._stands_for_view else result
+        return as_alias_of(input, result) if is_alias else result
 
     return handler
 
@@ -57,7 +57,7 @@ def _on_the_storage(func: Any) -> Handler:
 
 
 # Forward mode compares a tangent with its tensor through these, and makes one of zeros. They read
-# no values, and like a gradient, a tangent has one number per entry.
+# no values, and to autograd a tangent has one number per entry.
 for _packet in (
     aten._has_same_storage_numel,
     aten._new_zeros_with_same_feature_meta,

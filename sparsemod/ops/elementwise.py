@@ -15,18 +15,18 @@ from torch import Tensor
 from sparsemod.errors import fills_zeros, name_of, unsupported
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.broadcasting import broadcast_shape, has_dense_peer, on_dense, on_entries
+from sparsemod.tensor.containers import by_position
 from sparsemod.tensor.handlers import getter, implements_unary, spellings
 from sparsemod.tensor.operands import (
     colocate,
-    is_row_sized,
     is_scalar,
     matrix_parts,
     may_have_derivative,
     sample,
 )
-from sparsemod.tensor.pointwise import ZERO_FILLING, ZERO_PRESERVING
+from sparsemod.tensor.pointwise import PREDICATES, ZERO_FILLING, ZERO_PRESERVING
 from sparsemod.tensor.read_only import check_writable, mark_read_only
-from sparsemod.tensor.sparse import describe, is_plain, wrap
+from sparsemod.tensor.sparse import describe, is_plain, is_state, wrap
 from sparsemod.tensor.table import HANDLERS, Handler
 
 _ZERO_PRESERVING_ACTIVATIONS = """
@@ -91,19 +91,23 @@ def _aliases(result: Sparse, values: Tensor) -> bool:
 
 
 def _pointwise(func: Any, keeps_zero: Callable[..., bool] | bool) -> Handler:
-    may_alias = name_of(func) in _MAY_ALIAS
+    name = name_of(func).strip("_")
+    may_alias, is_predicate = name_of(func) in _MAY_ALIAS, name in PREDICATES
 
     def handler(input: Sparse, *args: Any, **kwargs: Any) -> Tensor:
         if not all(is_scalar(arg) for arg in (*args, *kwargs.values())):
             raise unsupported(func, "takes only scalars beside a sparse tensor")
         values = input.values()
+        options = {key: value for key, value in kwargs.items() if key != "inplace"}
+        if not (keeps_zero if isinstance(keeps_zero, bool) else keeps_zero(*args, **options)):
+            if is_predicate:
+                return on_dense(name, lambda dense: func(dense, *args, **kwargs), input)
+            if not (kwargs.get("inplace") and is_state(input)):
+                raise _refusal(func, args, options)
         if kwargs.get("inplace"):
             check_writable(func, input)
             func(values, *args, **kwargs)
             return input
-        options = {name: value for name, value in kwargs.items() if name != "inplace"}
-        if not (keeps_zero if isinstance(keeps_zero, bool) else keeps_zero(*args, **options)):
-            raise _refusal(func, args, options)
         result = wrap(func(values, *args, **kwargs), input._pattern)
         is_view_of_copy = may_alias and input._stands_for_view and _aliases(result, values)
         return mark_read_only(result) if is_view_of_copy else result
@@ -134,31 +138,23 @@ def _of_several_tensors(func: Any, with_scalars: Handler | None) -> Handler:
     name = name_of(func).strip("_")
 
     def handler(*args: Any, **kwargs: Any) -> Tensor:
-        first, *others = (*args, *kwargs.values())
+        call, (first, *others) = by_position(func, args, kwargs)
         if with_scalars and isinstance(first, Sparse) and all(map(is_scalar, others)):
             return with_scalars(*args, **kwargs)  # type: ignore[no-any-return]
-
-        def call(*each: Any) -> Tensor:
-            return func(*each[: len(args)], **dict(zip(kwargs, each[len(args) :], strict=True)))  # type: ignore[no-any-return]
-
         operands = colocate(first, *others)
-        if has_dense_peer(math.prod(broadcast_shape(name, *operands)), operands):
-            return on_dense(name, call, *operands)
-        _require_zeros_kept(name, call, operands)
-        return on_entries(name, call, *operands)
+        if not has_dense_peer(math.prod(broadcast_shape(name, *operands)), operands):
+            if _keeps_zeros(call, operands):
+                return on_entries(name, call, *operands)
+            if name not in PREDICATES:
+                raise unsupported(name, "would fill in the zeros here, or differentiate them")
+        return on_dense(name, call, *operands)
 
     return handler
 
 
-def _require_zeros_kept(name: str, call: Callable[..., Tensor], operands: list[Any]) -> None:
-    pattern = next(each._pattern for each in operands if isinstance(each, Sparse))
-    dense = [each for each in operands if is_plain(each)]
-    if is_row_sized(pattern) and any(each.shape == pattern.values_shape for each in dense):
-        problem = f"cannot tell a row from one number per entry, beside {pattern.describe()}"
-        raise unsupported(name, problem, "For a row, write `v[None, :]`; else use `W.values()`.")
+def _keeps_zeros(call: Callable[..., Tensor], operands: list[Any]) -> bool:
     zeros = [each.values().new_zeros(1) if isinstance(each, Sparse) else each for each in operands]
-    if any(map(may_have_derivative, dense)) or call(*zeros).any():
-        raise unsupported(name, "would fill in the zeros here, or differentiate them")
+    return not (any(map(may_have_derivative, filter(is_plain, operands))) or call(*zeros).any())
 
 
 def _comparing(handler: Handler) -> Handler:
@@ -189,7 +185,9 @@ _register(spellings(*ZERO_PRESERVING, "real", "imag", "copysign"), True)
 _register(spellings("dropout", "celu", "selu", "hardshrink", "rrelu"), True)
 _register(_in(F, _ZERO_PRESERVING_ACTIVATIONS) + _in(torch.special, ZERO_PRESERVING), True)
 _register([Tensor.__abs__, Tensor.__neg__, Tensor.__pos__], True)
-_register(spellings(*ZERO_FILLING) + _in(F, _ZERO_FILLING_ACTIVATIONS), False)
+_register(
+    spellings(*ZERO_FILLING, "bitwise_not", "__invert__") + _in(F, _ZERO_FILLING_ACTIVATIONS), False
+)
 for _funcs, _condition in _CONDITIONS:
     _register(_funcs, _condition)
 for _func in spellings(*_OF_SEVERAL_TENSORS):

@@ -1,18 +1,18 @@
-"""Autograd sees the stored values: a gradient is a plain tensor aligned with ``values()``."""
+"""Autograd. It works on the stored values, and all that it takes or gives is the matrix."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsemod.errors import unsupported
+from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.accumulators import check_graph
 from sparsemod.tensor.containers import contains_sparse, instances
+from sparsemod.tensor.gradients import batch_of, for_autograd, for_python, pattern_of, with_matrices
 from sparsemod.tensor.handlers import (
     getter,
     implements,
@@ -21,13 +21,13 @@ from sparsemod.tensor.handlers import (
     spellings,
     without_dispatch,
 )
-from sparsemod.tensor.operands import require_same_pattern
-from sparsemod.tensor.sparse import describe, is_plain
+from sparsemod.tensor.operands import listed
+from sparsemod.tensor.sparse import is_dtensor, is_plain
 from sparsemod.tensor.table import HANDLERS
 
 _READABLE = """
-    grad _grad grad_fn _grad_fn grad_dtype requires_grad retains_grad is_leaf output_nr _version
-    _base _backward_hooks _post_accumulate_grad_hooks
+    grad_fn _grad_fn grad_dtype requires_grad retains_grad is_leaf output_nr _version
+    _base _backward_hooks _post_accumulate_grad_hooks _has_grad_dtype_override
 """.split()
 _WRITABLE = ["grad_dtype", "_backward_hooks", "_post_accumulate_grad_hooks"]
 _METHODS = ["register_post_accumulate_grad_hook", "retain_grad"]
@@ -35,7 +35,6 @@ _METHODS = ["register_post_accumulate_grad_hook", "retain_grad"]
 for _func in (
     *(getter(name) for name in _READABLE if hasattr(Tensor, name)),
     *(getattr(Tensor, name).__set__ for name in _WRITABLE if hasattr(Tensor, name)),
-    Tensor.grad.__delete__,  # type: ignore[union-attr]
     *spellings(*_METHODS),
 ):
     HANDLERS[_func] = on_storage(_func)
@@ -60,6 +59,10 @@ def _check_trainable(tensor: Sparse, requires_grad: bool) -> None:
 @implements_unary(Tensor.requires_grad_)
 def requires_grad_(input: Sparse, requires_grad: bool = True) -> Sparse:
     _check_trainable(input, requires_grad)
+    if input._accumulated is not None and input._accumulated.requires_grad != requires_grad:
+        input._accumulated.requires_grad_(requires_grad)
+        input._accumulated = None
+        return input
     lent = input._lent_values
     if lent is not None and lent.requires_grad:  # They are what trains; see `storage.value()`.
         lent.requires_grad_(requires_grad) if lent.is_leaf or requires_grad else detach_(input)
@@ -70,6 +73,10 @@ def requires_grad_(input: Sparse, requires_grad: bool = True) -> Sparse:
 
 @implements_unary(*spellings("detach_"))
 def detach_(input: Sparse) -> Sparse:
+    if input._accumulated is not None and input._accumulated.requires_grad:
+        input._accumulated.detach_()  # As `zero_grad` does after `create_graph=True`.
+        input._accumulated = None
+        return input
     if input._lent_values is not None and input._lent_values.requires_grad:
         input._lent_values = None
     return _detach_(input)  # type: ignore[no-any-return]
@@ -80,54 +87,51 @@ def set_requires_grad(input: Sparse, requires_grad: bool) -> None:
     requires_grad_(input, requires_grad)
 
 
-def _as_gradient(tensor: Any, gradient: Any) -> Any:
-    """A gradient for `tensor` in the form that autograd wants."""
-    if not isinstance(tensor, Sparse):
-        if isinstance(gradient, Sparse):
-            raise unsupported("backward", "takes no sparse gradient for a dense tensor")
-        return gradient
-    if isinstance(gradient, Sparse):
-        require_same_pattern("grad", tensor._pattern, gradient._pattern)
-        return gradient.values()
-    expected = tensor._pattern.values_shape
-    # A batch of gradients has one more dimension in front.
-    if gradient is not None and not (
-        is_plain(gradient) and gradient.shape[-len(expected) :] == expected
-    ):
-        raise ValueError(
-            f"The gradient of {describe(tensor)} is a dense tensor of shape {expected}, aligned "
-            f"with `values()`, but got {describe(gradient)}. Use `dense.sparse_mask(W)`."
-        )
-    return gradient
+for _name in ("grad", "_grad"):
+    HANDLERS[getter(_name)] = vars(Sparse)["grad"].fget
 
 
 @implements(Tensor.grad.__set__, Tensor._grad.__set__)  # type: ignore[union-attr, attr-defined]
-def set_grad(input: Sparse, gradient: Tensor | None) -> None:
-    _set_grad(input, gradient if gradient is None else _as_gradient(input, gradient))
+def set_grad(input: Sparse, gradient: Tensor | None = None) -> None:
+    if gradient is not None and gradient is input.grad:  # As in `W.grad *= 2`.
+        return
+    pattern = input._pattern
+    # FSDP hands over what it has reduced, which knows nothing of the pattern.
+    if not (pattern.is_sharded and is_dtensor(gradient) and not isinstance(gradient, Sparse)):
+        gradient = for_autograd("W.grad = x", gradient, pattern, may_drop=False)
+    _set_grad(input, gradient if gradient is None or gradient.requires_grad else gradient.detach())
+    input._gradient = None
+
+
+HANDLERS[Tensor.grad.__delete__] = set_grad  # type: ignore[union-attr]
 
 
 @implements_unary(Tensor.register_hook)
 def register_hook(input: Sparse, hook: Callable[[Tensor], Any]) -> Any:
-    @functools.wraps(hook)
-    def checked(gradient: Tensor) -> Any:
-        result = hook(gradient)
-        if isinstance(result, Sparse):
-            problem = "needs a hook that returns one number per entry, not a sparse tensor"
-            raise unsupported("register_hook", problem, "Return its `values()`.")
-        return result
-
-    return _register_hook(input, checked)
+    return _register_hook(input, with_matrices(hook, input))
 
 
-def _seeds(outputs: Any, gradients: Any) -> Any:
+def _seeds(outputs: Any, gradients: Any, is_batch: bool = False) -> Any:
     """Gradients for `outputs`. Autograd's own check would let a row pass for a matrix."""
     outputs = outputs if isinstance(outputs, (list, tuple)) else [outputs]
     if not contains_sparse([outputs, gradients]):
         return gradients
     if gradients is None:
-        raise RuntimeError("A sparse output is no scalar: reduce it, or pass its gradient.")
+        gradients = [None] * len(outputs)
     gradients = gradients if isinstance(gradients, (list, tuple)) else [gradients]
-    return [_as_gradient(*pair) for pair in zip(outputs, gradients, strict=True)]
+
+    def seed(output: Any, gradient: Any) -> Any:
+        pattern = pattern_of(output)
+        if pattern is not None and gradient is None and output.numel() > 1:
+            raise RuntimeError("A sparse output is no scalar: reduce it, or pass its gradient.")
+        if pattern is not None and is_batch:
+            items = (gradient[at] for at in range(len(gradient)))
+            return torch.stack(
+                [for_autograd("grad", each, pattern, may_drop=True) for each in items]
+            )
+        return for_autograd("backward", gradient, pattern, may_drop=True)
+
+    return [seed(*pair) for pair in zip(outputs, gradients, strict=True)]
 
 
 def _values_of(outputs: Any) -> list[Any]:
@@ -150,4 +154,13 @@ def tensor_backward(input: Tensor, gradient: Any = None, **options: Any) -> None
 @implements(torch.autograd.grad)
 def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
     check_graph(_values_of(outputs), instances(Sparse, inputs))
-    return _grad(_values_of(outputs), inputs, _seeds(outputs, grad_outputs), **options)
+    is_batch = options.get("is_grads_batched", False)
+    seeds = _seeds(outputs, grad_outputs, is_batch)
+    found = _grad(_values_of(outputs), inputs, seeds, **options)
+
+    def result(values: Tensor | None, pattern: Pattern | None) -> Tensor | None:
+        if is_batch and pattern is not None and is_plain(values):
+            return batch_of(values, pattern)  # type: ignore[arg-type]
+        return for_python(values, pattern)
+
+    return tuple(map(result, found, map(pattern_of, listed([inputs]))))

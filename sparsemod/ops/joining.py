@@ -9,22 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemod.errors import unsupported
 from sparsemod.pattern.axes import checked_size
 from sparsemod.pattern.derived import coalesce
 from sparsemod.tensor import Sparse
-from sparsemod.tensor.broadcasting import alike, expanded, tiled, with_dims
+from sparsemod.tensor.broadcasting import alike, expanded, require_dense_room, tiled, with_dims
 from sparsemod.tensor.dimensions import sparse_through
 from sparsemod.tensor.handlers import implements, implements_unary, spellings
-from sparsemod.tensor.operands import broadcasts_to, colocate, listed, stored_whole, wrap_dim
+from sparsemod.tensor.operands import (
+    broadcasts_to,
+    colocate,
+    densified,
+    listed,
+    stored_whole,
+    wrap_dim,
+)
 from sparsemod.tensor.read_only import mark_read_only
 from sparsemod.tensor.sparse import describe, is_plain, wrap
 
 
-def _joined(name: str, tensors: Sequence[Tensor], dim: int, new_dim: bool) -> Sparse:
+def _joined(name: str, tensors: Sequence[Tensor], dim: int, new_dim: bool) -> Tensor:
     if any(map(is_plain, tensors)):
-        way_out = "Convert the dense ones with `Sparse(x)`, or the sparse ones with `to_dense()`."
-        raise unsupported(name, "does not join sparse tensors with dense ones", way_out)
+        tensors = colocate(*tensors)
+        require_dense_room(name, max(each.numel() for each in tensors), tensors)
+        return getattr(torch, name)([*map(densified, tensors)], dim)  # type: ignore[no-any-return]
     parts = alike(colocate(*tensors))
     dim = wrap_dim(dim, len(parts[0]._pattern.shape) + new_dim)
     parts = [wrap(*sparse_through(part.values(), part._pattern, dim - new_dim)) for part in parts]
@@ -49,32 +56,32 @@ def _joined(name: str, tensors: Sequence[Tensor], dim: int, new_dim: bool) -> Sp
 
 
 @implements(*spellings("cat", "concat", "concatenate"))
-def cat(tensors: Sequence[Tensor], dim: int = 0) -> Sparse:
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _joined("cat", tensors, dim, new_dim=False)
 
 
 @implements(*spellings("stack"))
-def stack(tensors: Sequence[Tensor], dim: int = 0) -> Sparse:
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _joined("stack", tensors, dim, new_dim=True)
 
 
 @implements(torch.hstack)
-def hstack(tensors: Sequence[Tensor]) -> Sparse:
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
     return cat(tensors, int(tensors[0].dim() > 1))
 
 
 @implements(torch.vstack, torch.row_stack)
-def vstack(tensors: Sequence[Tensor]) -> Sparse:
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
     return cat(torch.atleast_2d(tensors))
 
 
 @implements(torch.dstack)
-def dstack(tensors: Sequence[Tensor]) -> Sparse:
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
     return cat(torch.atleast_3d(tensors), 2)
 
 
 @implements(torch.column_stack)
-def column_stack(tensors: Sequence[Tensor]) -> Sparse:
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     return cat([each.unsqueeze(1) if each.dim() == 1 else each for each in tensors], 1)
 
 

@@ -13,6 +13,7 @@ from sparsemod.errors import name_of, unsupported
 from sparsemod.precision import HALF_DTYPES, widened
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.broadcasting import has_dense_peer, on_entries
+from sparsemod.tensor.containers import by_position
 from sparsemod.tensor.handlers import implements
 from sparsemod.tensor.operands import colocate
 from sparsemod.tensor.table import Handler
@@ -28,11 +29,12 @@ _OTHERS = """
 
 def _loss(func: Any) -> Handler:
     def handler(*args: Any, **kwargs: Any) -> Tensor:
-        operands = colocate(*args, *kwargs.values())
+        call, operands = by_position(func, args, kwargs)
+        operands = colocate(*operands)
         largest = max(math.prod(each.shape) for each in operands if isinstance(each, Sparse))
         if has_dense_peer(largest, operands):
             dense = [each.to_dense() if isinstance(each, Sparse) else each for each in operands]
-            return func(*dense[: len(args)], **dict(zip(kwargs, dense[len(args) :], strict=True)))  # type: ignore[no-any-return]
+            return call(*dense)  # type: ignore[no-any-return]
         if func in _ZERO_BETWEEN_ZEROS and all(isinstance(each, Sparse) for each in operands[:2]):
             if all(kwargs.get(name) is None for name in ("weight", "size_average", "reduce")):
                 return _between_sparse(func, *operands[:2], **kwargs)

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemod.errors import unsupported
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.broadcasting import broadcast_shape, expanded, on_dense, on_entries
 from sparsemod.tensor.handlers import implements, implements_unary, spellings
-from sparsemod.tensor.operands import colocate, is_row_sized, is_scalar, may_have_derivative
-from sparsemod.tensor.sparse import describe, is_plain
+from sparsemod.tensor.operands import colocate, is_scalar, may_have_derivative
+from sparsemod.tensor.sparse import describe
 
 
 def _is_mostly_zero(operand: Any) -> bool:
@@ -22,25 +21,9 @@ def _is_mostly_zero(operand: Any) -> bool:
     return is_scalar(operand) and not is_trained and bool(operand == 0)
 
 
-def _refuse_ambiguous(name: str, *operands: Any) -> None:
-    """With any other nnz, one number per entry fails to broadcast."""
-    for sparse in (each for each in operands if isinstance(each, Sparse)):
-        pattern = sparse._pattern
-        for dense in filter(is_plain, operands):
-            if dense.shape == pattern.values_shape and is_row_sized(pattern) and pattern.nnz > 1:
-                raise unsupported(
-                    name,
-                    f"cannot tell whether {describe(dense)} is a row vector or holds one number "
-                    f"per stored value, since the sparse tensor has {pattern.describe()}",
-                    "For a row vector, write `v[None, :]`; for one number per value, "
-                    "`W.with_values(v)`.",
-                )
-
-
 def _chosen(name: str, func: Any, condition: Tensor, chosen: Any, other: Any) -> Tensor:
     """Sparse if the result is zero wherever no operand has an entry, and else dense."""
     condition, chosen, other = colocate(condition, chosen, other)
-    _refuse_ambiguous(name, condition, chosen, other)
     is_rarely_chosen = isinstance(condition, Sparse)
     is_sparse = _is_mostly_zero(other) and (is_rarely_chosen or _is_mostly_zero(chosen))
     return (on_entries if is_sparse else on_dense)(name, func, condition, chosen, other)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +65,7 @@ _MATRIX_ANSWERS: dict[Any, Callable[..., Any]] = {
     Tensor.stride: _stride,
     Tensor.dim: lambda pattern: len(pattern.shape),
     Tensor.ndimension: lambda pattern: len(pattern.shape),
+    **dict.fromkeys(spellings("numel", "nelement"), lambda pattern: math.prod(pattern.shape)),
     Tensor.__len__: lambda pattern: pattern.shape[0],
     Tensor.sparse_dim: lambda pattern: pattern.sparse_dim,
     Tensor.dense_dim: lambda pattern: len(pattern.shape) - pattern.sparse_dim,

@@ -1,22 +1,31 @@
-"""Moves, casts and copies. The indices follow the values, and are never cast."""
+"""Moves, casts, copies and factories. The indices follow the values, and are never cast."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsemod.errors import unsupported
+from sparsemod.errors import name_of, unsupported
 from sparsemod.tensor import Sparse, formats
-from sparsemod.tensor.handlers import getter, implements, implements_unary, on_storage, spellings
-from sparsemod.tensor.read_only import mark_read_only
+from sparsemod.tensor.broadcasting import require_dense_room
+from sparsemod.tensor.handlers import (
+    getter,
+    implements,
+    implements_unary,
+    on_storage,
+    on_values,
+    spellings,
+)
+from sparsemod.tensor.read_only import as_alias_of
 from sparsemod.tensor.sparse import is_plain, own
 from sparsemod.tensor.table import HANDLERS, Handler
 
 _CONVERSIONS = """
     cpu cuda xpu mtia pin_memory bfloat16 bool byte cdouble cfloat char double float half int long
-    short clone contiguous resolve_conj resolve_neg empty_like
+    short clone contiguous resolve_conj resolve_neg empty_like zeros_like
 """.split()
 
 
@@ -46,7 +55,7 @@ def _converting(func: Any, is_alias: bool = False) -> Handler:
         flags = [arg for arg in args if isinstance(arg, bool)]
         non_blocking = kwargs.get("non_blocking", flags[0] if flags else False)
         result = own(result, input._pattern.to(result.device, non_blocking))
-        return mark_read_only(result) if is_alias and input._stands_for_view else result
+        return as_alias_of(input, result) if is_alias else result
 
     return convert
 
@@ -62,6 +71,24 @@ for _func in spellings("detach"):
 for _func in (Tensor.to, Tensor.type, Tensor.type_as):
     HANDLERS[_func] = _converting(_func)
 HANDLERS[getter("data")] = _converting(lambda values: values.data, is_alias=True)
+
+
+def _filling(func: Any) -> Handler:
+    def fill(input: Sparse, *args: Any, **kwargs: Any) -> Tensor:
+        if name_of(func) == "full_like" and (args[0] if args else kwargs.get("fill_value")) == 0:
+            kwargs.pop("fill_value", None)
+            return torch.zeros_like(input, **kwargs)
+        shape = input._pattern.shape
+        require_dense_room(name_of(func), math.prod(shape), [input])
+        return func(input.new_empty(shape), *args, **kwargs)  # type: ignore[no-any-return]
+
+    return fill
+
+
+for _func in spellings("full_like", "ones_like", "rand_like", "randn_like", "randint_like"):
+    implements_unary(_func)(_filling(_func))
+for _func in spellings("new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
+    implements_unary(_func)(on_values(_func))
 HANDLERS[Tensor.share_memory_] = on_storage(Tensor.share_memory_)
 HANDLERS[Tensor._indices] = Sparse.indices
 for _name in ("values", "indices", "crow_indices", "col_indices"):  # As in `Tensor.values(W)`.

@@ -12,11 +12,14 @@ from torch import Tensor
 
 from sparsemod.errors import unsupported
 from sparsemod.pattern.traced import traceable_transpose
+from sparsemod.pattern.vectors import with_vectors
 from sparsemod.tensor import Sparse, dimensions, formats
+from sparsemod.tensor.broadcasting import require_room
 from sparsemod.tensor.handlers import getter, implements, implements_unary, spellings
 from sparsemod.tensor.operands import listed, matrix_parts, shape_of, wrap_dim, wrap_dims
-from sparsemod.tensor.read_only import mark_read_only
+from sparsemod.tensor.read_only import as_alias_of, mark_read_only
 from sparsemod.tensor.sparse import describe, wrap
+from sparsemod.tensor.tripwire import disarmed
 
 
 def _permuted(input: Sparse, dims: list[int]) -> Tensor:
@@ -115,8 +118,6 @@ def _reshaping(name: str) -> None:
     @implements_unary(*spellings(name))
     def reshape(input: Sparse, *sizes: Any, **named_sizes: Any) -> Tensor:
         wanted = listed([*sizes, *named_sizes.values()])
-        if wanted == [-1]:  # Optimizers mean the storage by this.
-            return getattr(input.values(), name)(-1)  # type: ignore[no-any-return]
         if any(isinstance(size, torch.dtype) for size in wanted):
             raise unsupported(name, "does not read a sparse tensor as another dtype")
         return _reshaped(input, _inferred(name, wanted, input._pattern.shape))
@@ -131,15 +132,59 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
     return input.reshape(shape_of(other))
 
 
+@implements(Tensor.view_as)
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    if input is not other:
+        return input.view(shape_of(other))
+    # PyTorch finds a leaf's gradient accumulator one node behind this result, so going through
+    # `values()` would be a node too many.
+    with disarmed():
+        return as_alias_of(input, wrap(input, input._pattern))  # type: ignore[arg-type, attr-defined]
+
+
+@implements_unary(*spellings("view_as_real"))
+def view_as_real(input: Sparse) -> Tensor:
+    pairs = torch.view_as_real(input.values())
+    return as_alias_of(input, wrap(pairs, with_vectors(input._pattern, pairs.shape[1:])))
+
+
+@implements_unary(*spellings("view_as_complex"))
+def view_as_complex(input: Sparse) -> Tensor:
+    if input._pattern.sparse_dim == len(input._pattern.shape):
+        raise unsupported("view_as_complex", "needs both parts of a number in one entry")
+    numbers = torch.view_as_complex(input.values())
+    return as_alias_of(input, wrap(numbers, with_vectors(input._pattern, numbers.shape[1:])))
+
+
+@implements_unary(*spellings("ravel"))
+def ravel(input: Sparse) -> Tensor:
+    return flatten(input)
+
+
 @implements_unary(*spellings("flatten"))
 def flatten(input: Sparse, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    if (start_dim, end_dim) == (0, -1):  # Optimizers mean the storage by this.
-        return input.values().flatten()
     shape = input._pattern.shape
     start, stop = wrap_dim(start_dim, len(shape)), wrap_dim(end_dim, len(shape)) + 1
     if start >= stop:
         raise RuntimeError(f"`flatten` cannot start at {start_dim} and end before, at {end_dim}.")
     return _reshaped(input, [*shape[:start], math.prod(shape[start:stop]), *shape[stop:]])
+
+
+@implements_unary(*spellings("as_strided"))
+def as_strided(
+    input: Sparse, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    """As if the whole tensor lay in memory, row after row."""
+    if len(size) != len(stride) or min([*size, *stride, storage_offset or 0]) < 0:
+        raise RuntimeError(
+            f"`as_strided` needs a stride for each size, and nothing negative, but got the sizes "
+            f"{tuple(size)}, the strides {tuple(stride)} and the offset {storage_offset}."
+        )
+    require_room("as_strided", math.prod(size), input._pattern)
+    places = torch.tensor(storage_offset or 0, device=input._pattern.device)
+    for count, step in zip(size, stride, strict=True):
+        places = places[..., None] + step * torch.arange(count, device=places.device)
+    return mark_read_only(flatten(input)[places.reshape(-1)].to_dense().reshape(size))
 
 
 @implements_unary(*spellings("unflatten"))

@@ -12,16 +12,23 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from sparsemod.errors import PatternMismatchError, refuse_stale_gradient, unsupported
+from sparsemod.errors import (
+    PER_ENTRY_HINT,
+    PatternMismatchError,
+    refuse_stale_gradient,
+    unsupported,
+)
 from sparsemod.pattern import Pattern
+from sparsemod.pattern.caches import lasting
 from sparsemod.pattern.core import is_same_pattern
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.accumulators import mark_accumulator, redirect_hooks
 from sparsemod.tensor.changes import LATEST, new_change, note_replacement
+from sparsemod.tensor.gradients import for_autograd, with_matrices, without_matrices
 from sparsemod.tensor.handlers import implements
-from sparsemod.tensor.operands import as_operand
+from sparsemod.tensor.operands import as_operand, values_within
 from sparsemod.tensor.read_only import check_writable
-from sparsemod.tensor.sparse import describe, is_dtensor, own
+from sparsemod.tensor.sparse import describe, is_dtensor, own, stored_gradient
 
 #: Marks a storage that another process has too. On CUDA, `is_shared` says yes to any tensor.
 SENT = "_sparsemod_sent"
@@ -137,33 +144,46 @@ def adopt(tensor: Sparse, values: Tensor, pattern: Pattern, also: Sequence[Step]
         steps += [Step(holder.resized.add, id(tensor)) for holder in followers]
         if tensor._origin is not None:
             attributes["_origin"] = {**tensor._origin, "has_duplicates": False}
+        attributes["_gradient"] = None
         attributes["_change"] = change = new_change()
         steps.append(Step(LATEST.__setitem__, 0, change.number))
     steps += [Step(vars(tensor).update, attributes), *also]
-    take_at_once(steps, keeping=(old_values, tensor.grad, dict(vars(tensor))))
+    take_at_once(steps, keeping=(old_values, stored_gradient(tensor), dict(vars(tensor))))
     if is_change:
         redirect_hooks(tensor)
     for holder in followers:
         holder.notice_resize()
 
 
-def become(dense: Tensor, sparse: Sparse, also: Sequence[Step] = ()) -> None:
-    """Turn the parameter `dense` itself into `sparse`, so that whoever holds it has that now.
+def become(old: Tensor, new: Tensor, also: Sequence[Step] = ()) -> None:
+    """Turn the parameter `old` itself into `new`, so that whoever holds it has that now.
 
-    The object `sparse` gets what `dense` was, and is to be dropped.
+    One of them is dense, and the other sparse. Hooks stay, and so does the gradient at the entries.
+    The object `new` gets what `old` was, and is to be dropped.
     """
-    if dense.requires_grad:
-        node = torch.autograd.graph.get_gradient_edge(dense).node
+    if old.requires_grad and not old.is_inference():
+        with lasting():
+            node = torch.autograd.graph.get_gradient_edge(old).node
         node.register_prehook(lambda gradients: refuse_stale_gradient())
-    steps = [Step(torch._C._swap_tensor_impl, dense, sparse)]  # type: ignore[attr-defined]
+    if old.grad is not None and old.grad.dtype == new.dtype:
+        with lasting():
+            whole = old.grad.detach().to_dense()
+            new.grad = whole.sparse_mask(new) if isinstance(new, Sparse) else whole
+    steps = [Step(torch._C._swap_tensor_impl, old, new)]  # type: ignore[attr-defined]
     for name in ("__class__", "__dict__"):
-        steps.append(Step(setattr, dense, name, getattr(sparse, name)))
-        steps.append(Step(setattr, sparse, name, getattr(dense, name)))
+        steps.append(Step(object.__setattr__, old, name, getattr(new, name)))
+        steps.append(Step(object.__setattr__, new, name, getattr(old, name)))
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(dense, name)) is not None:  # Setting them tells the new tensor.
-            steps.append(Step(setattr, dense, name, hooks))
-    sparse._change = change = new_change()
+        if (hooks := getattr(old, name)) is not None:  # Setting them tells the new tensor.
+            steps.append(Step(object.__setattr__, old, name, hooks))
+    for key, hook in (old._backward_hooks or {}).items():
+        hook = with_matrices(hook, new) if isinstance(new, Sparse) else without_matrices(hook)
+        steps.append(Step(old._backward_hooks.__setitem__, key, hook))  # type: ignore[union-attr]
+    change = new_change()
+    if isinstance(new, Sparse):
+        new._change = change
     take_at_once([*steps, Step(LATEST.__setitem__, 0, change.number), *also], keeping=None)
+    redirect_hooks(old)  # type: ignore[arg-type]
 
 
 def replacing_data(tensor: Tensor, data: Tensor) -> list[Step]:
@@ -213,6 +233,9 @@ def _check_change(tensor: Sparse, values: Tensor, pattern: Pattern) -> None:
 @implements(Tensor.data.__set__)  # type: ignore[attr-defined]
 def set_data(tensor: Sparse, data: Tensor) -> None:
     data = as_operand(data)
+    if tensor._accumulated is not None:  # It has to reach the gradient that autograd keeps.
+        values = for_autograd("W.grad.data = x", data, tensor._pattern, may_drop=False).detach()
+        take_at_once(replacing_data(tensor._accumulated, values), keeping=None)
     if isinstance(data, Tensor) and is_dtensor(data) != is_dtensor(tensor):
         raise ValueError(
             f"The `data` of {describe(tensor)} cannot be set to {describe(data)}: only one of them "
@@ -220,12 +243,12 @@ def set_data(tensor: Sparse, data: Tensor) -> None:
         )
     if isinstance(data, Sparse):
         adopt(tensor, data.values().detach(), data._pattern)
-    elif isinstance(data, Tensor) and data.shape == tensor._pattern.values_shape:
-        adopt(tensor, data, tensor._pattern)
+    elif isinstance(data, Tensor) and data.shape == tensor._pattern.shape:
+        adopt(tensor, values_within(data.detach(), tensor._pattern), tensor._pattern)
     else:
         raise ValueError(
-            f"The `data` of {describe(tensor)} can be set to a sparse tensor, or to values of "
-            f"shape {tensor._pattern.values_shape}, but got {describe(data)}. Use `Sparse(dense)`."
+            f"The `data` of {describe(tensor)} can be set to a sparse tensor, or to a dense one of "
+            f"that shape, but got {describe(data)}. {PER_ENTRY_HINT}"
         )
 
 

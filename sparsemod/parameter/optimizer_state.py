@@ -1,71 +1,161 @@
-"""Which pattern an optimizer's state belongs to."""
+"""An optimizer's state for a sparse parameter: which pattern it belongs to, and how it follows.
+
+PyTorch's elementwise optimizers hold plain tensors in the shape of the values. All others hold what
+they would for the dense matrix, with sparse tensors for whatever they made like the parameter.
+"""
 
 from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparsemod.errors import PatternMismatchError
+from sparsemod.parameter import saved_state
 from sparsemod.pattern import Pattern
-from sparsemod.tensor import Sparse
-from sparsemod.tensor.sparse import describe
+from sparsemod.pattern.caches import lasting
+from sparsemod.tensor import Sparse, steps
+from sparsemod.tensor.operands import sample
+from sparsemod.tensor.sparse import describe, is_plain, own
 
-_FACTORED_STATE = ("row_var", "col_var")  # Adafactor's, for vector values.
+# L-BFGS is not elementwise, but it takes only sums over all elements, to which zeros add nothing.
+_ON_VALUES = "Adadelta Adagrad Adam AdamW Adamax ASGD LBFGS NAdam RAdam RMSprop Rprop SGD".split()
+# State whose start is not zero. With a step size of zero, Rprop would never move a new entry.
+_STARTS = {
+    (torch.optim.Rprop, "step_size"): "lr",
+    (torch.optim.Adagrad, "sum"): "initial_accumulator_value",
+}
+Change = functools.partial[Any]
 
 
 @dataclass
 class _Owner:
     """Which pattern an optimizer's state for one parameter belongs to."""
 
-    digest: bytes | None  # None after loading: the model's own checkpoint may still follow.
+    digest: bytes | None  # None for state that came without: the model's checkpoint may follow.
     rewirings: int
+    vector_keys: set[Any] | None = None  # All keys of state that was made for the bare values.
 
 
-# In memory only, so that an optimizer's state dict stays what PyTorch makes it.
 _owners: weakref.WeakKeyDictionary[Optimizer, dict[Tensor, _Owner]] = weakref.WeakKeyDictionary()
 
 
-def claim(optimizer: Optimizer, parameter: Sparse) -> None:
-    """Note that the state which `optimizer` has for `parameter` fits its present pattern."""
-    digest = parameter._pattern.digest() if parameter._pattern.is_known else None
-    _owners.setdefault(optimizer, {})[parameter] = _Owner(digest, parameter._rewirings)
+@functools.cache
+def steps_on_values(kind: type) -> bool:
+    """Whether this optimizer is known to do to the values what it would do to the matrix."""
+    return any(
+        all(_origin(kind, name) == _origin(stock, name) for name in ("step", "_init_group"))
+        for stock in (getattr(torch.optim, name) for name in _ON_VALUES)
+    )
 
 
-def state_tensors(optimizer: Optimizer, parameter: Sparse) -> dict[str, Tensor]:
+def _origin(kind: type, name: str) -> tuple[Any, Any]:
+    """PyTorch wraps `step` anew in each class, so the functions themselves differ."""
+    method = getattr(kind, name, None)
+    return getattr(method, "__module__", None), getattr(method, "__qualname__", None)
+
+
+def stateful(optimizer: Any) -> Optimizer:
+    """The optimizer that has the state, inside ZeRO's, Lightning's or Accelerate's wrapper."""
+    for name in ("optim", "optimizer"):
+        if isinstance(inner := getattr(optimizer, name, None), Optimizer):
+            return stateful(inner)
+    return optimizer  # type: ignore[no-any-return]
+
+
+def group_of(optimizer: Optimizer, W: Tensor) -> dict[str, Any] | None:
+    groups = (group for group in optimizer.param_groups if any(p is W for p in group["params"]))
+    return next(groups, None)
+
+
+def state_tensors(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
     """The state that an optimizer has for a parameter, without its step count and the like."""
     state = optimizer.state.get(parameter) or {}
     return {key: value for key, value in state.items() if isinstance(value, Tensor) and value.dim()}
 
 
-def check_state(optimizer: Optimizer, parameter: Sparse) -> None:
-    """Raise if `optimizer` has state for `parameter` from another pattern."""
+def _owners_of(optimizer: Optimizer) -> dict[Tensor, _Owner]:
+    if optimizer not in _owners and hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
+        optimizer.register_state_dict_post_hook(_name_patterns, prepend=True)
+    return _owners.setdefault(optimizer, {})
+
+
+def claim(optimizer: Optimizer, parameter: Sparse) -> None:
+    """Note that the state which `optimizer` has for `parameter` fits its present pattern."""
+    digest = parameter._pattern.digest() if parameter._pattern.is_known else None
+    owner = _owners_of(optimizer).setdefault(parameter, _Owner(None, 0))
+    owner.digest, owner.rewirings = digest, parameter._rewirings
+
+
+def is_claimed(optimizer: Optimizer, parameter: Sparse, if_new: bool = False) -> bool:
+    """Whether nothing has changed since `claim`; `if_new` if there never was one."""
+    owner = _owners.get(optimizer, {}).get(parameter)
+    if owner is None:
+        return if_new
+    return (owner.digest, owner.rewirings) == (parameter._pattern.digest(), parameter._rewirings)
+
+
+def claimed_state() -> list[Tensor]:
+    """The state that the live optimizers have for sparse parameters."""
+    return [
+        state
+        for optimizer, owners in list(_owners.items())
+        for parameter in owners
+        for state in state_tensors(optimizer, parameter).values()
+    ]
+
+
+def _has_state(optimizer: Optimizer, parameter: Tensor) -> bool:
     if isinstance(optimizer, torch.optim.LBFGS):  # Its one history spans all parameters.
-        has_state, sizes_fit = any(optimizer.state.values()), True
-    else:
-        state = state_tensors(optimizer, parameter)
-        has_state = bool(state)
-        sizes_fit = not _is_stock(type(optimizer)) or all(
-            value.shape == parameter._pattern.values_shape or key in _FACTORED_STATE
-            for key, value in state.items()
-        )
-    if has_state and not (sizes_fit and _pattern_fits(optimizer, parameter)):
-        raise PatternMismatchError(
-            f"{type(optimizer).__name__} has state from another sparsity pattern for "
-            f"{describe(parameter)}. After loading a checkpoint, load the optimizer's own state "
-            "too; when rewiring, pass `optimizer=` to `set_pattern_`; or make a new optimizer."
-        )
+        return any(optimizer.state.values())
+    leaves = tree_leaves(optimizer.state.get(parameter))
+    return any(isinstance(each, Tensor) and each.dim() for each in leaves)
 
 
-def _is_stock(kind: type) -> bool:
-    """Whether we know that its state has the parameter's shape: others may quantize theirs."""
-    bases = kind.__mro__[: kind.__mro__.index(Optimizer)]
-    return any(base.__module__.startswith("torch.optim") for base in bases)
+def check_and_claim(optimizer: Optimizer, parameters: list[Sparse]) -> None:
+    for parameter in parameters:
+        pattern, state = parameter._pattern, optimizer.state.get(parameter) or {}
+        if not pattern.is_known:
+            claim(optimizer, parameter)
+        elif not (is_claimed(optimizer, parameter) and _sizes_fit(optimizer, state, pattern)):
+            check_state(optimizer, parameter)
+            claim(optimizer, parameter)
+
+
+def check_state(optimizer: Optimizer, parameter: Sparse) -> None:
+    """Bring the state into the form that a step needs. Raise if it is from another pattern."""
+    if not _has_state(optimizer, parameter):
+        return
+    _take_up(optimizer, parameter, is_final=True)
+    state = optimizer.state.get(parameter) or {}
+    if _pattern_fits(optimizer, parameter):
+        if not steps_on_values(type(optimizer)):
+            saved_state.migrate(optimizer, state, parameter)
+        elif not parameter._rewirings:  # It is from before `sparsify`, which takes no optimizer.
+            state.update(_at_entries(optimizer, parameter, parameter._pattern))
+        if _sizes_fit(optimizer, state, parameter._pattern):
+            return
+    raise PatternMismatchError(
+        f"{type(optimizer).__name__} has state from another sparsity pattern for "
+        f"{describe(parameter)}. After loading a checkpoint, load the optimizer's own state "
+        "too; when pruning or rewiring, pass `optimizer=`; or make a new optimizer."
+    )
+
+
+def _sizes_fit(optimizer: Optimizer, state: dict[str, Any], pattern: Pattern) -> bool:
+    if saved_state.DIGEST in state:
+        return False
+    if isinstance(optimizer, torch.optim.LBFGS) or not steps_on_values(type(optimizer)):
+        return True
+    shapes = pattern.values_shape, ()
+    return all(getattr(value, "shape", ()) in shapes for value in state.values())
 
 
 def _pattern_fits(optimizer: Optimizer, parameter: Sparse) -> bool:
@@ -77,63 +167,168 @@ def _pattern_fits(optimizer: Optimizer, parameter: Sparse) -> bool:
     return owner.digest == parameter._pattern.digest()
 
 
-def is_claimed(optimizer: Optimizer, parameter: Sparse, if_new: bool = False) -> bool:
-    """Whether nothing has changed since `claim`; `if_new` if there never was one."""
-    owner = _owners.get(optimizer, {}).get(parameter)
-    if owner is None:
-        return if_new
-    return owner == _Owner(parameter._pattern.digest(), parameter._rewirings)
-
-
-def check_and_claim(optimizer: Optimizer, parameters: list[Sparse]) -> None:
+def note_new_state(optimizer: Optimizer, parameters: list[Sparse]) -> None:
+    """After a load, or a constructor. The checkpoint of the model may come before or after."""
+    owners = _owners_of(optimizer)
+    owners.clear()
+    # Another `load_state_dict` may go on to look up each saved key, or to copy its tensor again.
+    is_final = type(optimizer).load_state_dict is Optimizer.load_state_dict
     for parameter in parameters:
-        pattern, state = parameter._pattern, optimizer.state.get(parameter) or {}
-        if not pattern.is_known:
-            claim(optimizer, parameter)
-        elif not (is_claimed(optimizer, parameter) and _is_per_value(state, pattern)):
-            check_state(optimizer, parameter)
-            claim(optimizer, parameter)
+        owners[parameter] = _Owner(None, parameter._rewirings)
+        _take_up(optimizer, parameter, is_final)
 
 
-def claimed_state() -> list[Tensor]:
-    """The state that the live optimizers have for sparse parameters."""
-    return [
-        state
-        for optimizer, owners in list(_owners.items())
-        for parameter in owners
-        for state in state_tensors(optimizer, parameter).values()  # type: ignore[arg-type]
-    ]
+def _take_up(optimizer: Optimizer, parameter: Sparse, is_final: bool) -> None:
+    """Put saved state on the parameter's pattern, unless it names another."""
+    state, pattern = optimizer.state.get(parameter), parameter._pattern
+    owner, on_values = _owners.get(optimizer, {}).get(parameter), steps_on_values(type(optimizer))
+    if not state or not pattern.is_known:
+        return
+    if saved_state.DIGEST in state:
+        if not saved_state.is_of(state, pattern):
+            return
+        claim(optimizer, parameter)
+    elif owner is None or (owner.digest, owner.rewirings) != (None, parameter._rewirings):
+        return
+    with lasting():
+        had_vectors = saved_state.unpack(state, pattern, as_matrices=not on_values)
+    if is_final:
+        saved_state.drop_marks(state)
+    if had_vectors and not isinstance(optimizer, torch.optim.Adafactor):
+        _owners[optimizer][parameter].vector_keys = set(state)
 
 
-def _is_per_value(state: dict[str, Any], pattern: Pattern) -> bool:
-    """The usual case, told quickly: each state is a scalar or has the shape of the values."""
-    shapes = pattern.values_shape, ()
-    return all(getattr(value, "shape", ()) in shapes for value in state.values())
+def packed_state(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
+    """The state of the sparse parameters, as it is saved."""
+    has_matrices = not steps_on_values(type(optimizer))
+    return {
+        parameter: saved_state.pack(
+            optimizer.state.get(parameter) or {},
+            owner.digest,
+            has_matrices and owner.digest is not None and owner.vector_keys is None,
+        )
+        for parameter, owner in _owners.get(optimizer, {}).items()
+        if _has_state(optimizer, parameter)
+    }
 
 
-def forget_patterns(optimizer: Optimizer, parameters: list[Sparse]) -> None:
-    """Note that the state was loaded. The checkpoint of the model may come before or after."""
-    _owners[optimizer] = {tensor: _Owner(None, tensor._rewirings) for tensor in parameters}
+def _name_patterns(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    packed = packed_state(optimizer)
+    for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
+        for parameter, number in zip(group["params"], saved["params"], strict=True):
+            if parameter in packed:
+                state_dict["state"][number] = packed[parameter]
 
 
-def stateful(optimizer: Any) -> Optimizer:
-    """The optimizer that has the state, inside ZeRO's, Lightning's or Accelerate's wrapper."""
-    for name in ("optim", "optimizer"):
-        if isinstance(inner := getattr(optimizer, name, None), Optimizer):
-            return stateful(inner)
-    return optimizer  # type: ignore[no-any-return]
+def check_resumed(optimizer: Optimizer, error: BaseException | None = None) -> None:
+    """After a step: raise if state that was made for a vector has not served for the matrix."""
+    for parameter, owner in _owners.get(optimizer, {}).items():
+        if owner.vector_keys is None:
+            continue
+        if error is not None or state_tensors(optimizer, parameter).keys() - owner.vector_keys:
+            raise PatternMismatchError(
+                f"The state that {type(optimizer).__name__} loaded for {describe(parameter)} was "
+                "made for the vector of its values, and it needs other state for a matrix. Load "
+                "the model's checkpoint again, and make a new optimizer."
+            ) from error
+        if parameter.grad is not None:
+            owner.vector_keys = None
 
 
-def replacing_state(
-    optimizer: Optimizer, parameter: Sparse, state: dict[str, Tensor], pattern: Pattern
-) -> list[functools.partial[Any]]:
-    """The steps that give `optimizer` this state, as `parameter` is rewired to `pattern`."""
+def check_can_follow(optimizer: Optimizer, parameter: Tensor) -> None:
+    if isinstance(optimizer, torch.optim.LBFGS) and state_tensors(optimizer, parameter):
+        raise NotImplementedError(
+            "The state of LBFGS is not one number per entry, so it cannot follow a new pattern. "
+            "Leave `optimizer` out, and make a new one."
+        )
+
+
+def _at_entries(optimizer: Optimizer, parameter: Tensor, pattern: Pattern) -> dict[str, Tensor]:
+    """The dense state in the shape of the matrix, as the optimizer holds it for `pattern`."""
+    found = {}
+    for key, state in state_tensors(optimizer, parameter).items():
+        if is_plain(state) and state.shape == pattern.shape != pattern.values_shape:
+            with lasting():
+                here = pattern.to(state.device)
+                values = sample(state, here)
+                found[key] = values if steps_on_values(type(optimizer)) else own(values, here)
+    return found
+
+
+def _start(optimizer: Optimizer, parameter: Tensor, key: str, state: Tensor) -> complex:
+    options = (o for (kind, k), o in _STARTS.items() if isinstance(optimizer, kind) and k == key)
+    group = group_of(optimizer, parameter) or {}
+    start = next((float(group[option]) for option in options), 0.0)
+    return start * (1 + 1j) if state.is_complex() else start
+
+
+def _replacing(optimizer: Optimizer, parameter: Tensor, state: dict[str, Any]) -> Change:
+    return functools.partial((optimizer.state.get(parameter) or {}).update, state)
+
+
+def following_to_sparse(optimizer: Optimizer, dense: Tensor, pattern: Pattern) -> list[Change]:
+    """The steps by which the state follows, as the parameter `dense` takes `pattern`."""
+    return [_replacing(optimizer, dense, _at_entries(optimizer, dense, pattern))]
+
+
+def following_to_pattern(
+    optimizer: Optimizer, W: Sparse, pattern: Pattern, carried: Callable[[Tensor, complex], Tensor]
+) -> list[Change]:
+    """The same as `W` is rewired. `carried` moves values, and gives new entries a start."""
+    new = {}
+    for key, state in state_tensors(optimizer, W).items():
+        start = _start(optimizer, W, key, state)
+        if steps_on_values(type(optimizer)):
+            new[key] = carried(state, start)
+        elif isinstance(state, Sparse) and state._pattern.matches(W._pattern):
+            new[key] = matrix = own(carried(state.values(), start), pattern.to(state.device))
+            matrix._absent = state._absent
     # Hashing a tensor runs Python, so the owner is changed in place and not under its key.
-    owner = _owners.setdefault(optimizer, {}).setdefault(
-        parameter, _Owner(None, parameter._rewirings)
-    )
-    claimed = {"digest": pattern.digest(), "rewirings": parameter._rewirings + 1}
-    return [
-        functools.partial((optimizer.state.get(parameter) or {}).update, state),
-        functools.partial(vars(owner).update, claimed),
-    ]
+    owner = _owners_of(optimizer).setdefault(W, _Owner(None, W._rewirings))
+    claimed = {"digest": pattern.digest(), "rewirings": W._rewirings + 1}
+    return [_replacing(optimizer, W, new), functools.partial(vars(owner).update, claimed)]
+
+
+def following_to_dense(W: Sparse) -> list[Change]:
+    """The same for every optimizer that has state for `W`, as that becomes dense."""
+    changes: list[Change] = []
+    for optimizer, owners in list(_owners.items()):
+        if W in owners:
+            changes += _to_dense(optimizer, W) if _has_state(optimizer, W) else ()
+            changes.append(functools.partial(owners.pop, W))
+    return changes
+
+
+def _to_dense(optimizer: Optimizer, W: Sparse) -> list[Change]:
+    try:
+        check_state(optimizer, W)
+        can_follow = not isinstance(optimizer, torch.optim.LBFGS)
+    except PatternMismatchError:
+        can_follow = False
+    if not can_follow:
+        refuse_leftovers(optimizer)
+        return [
+            functools.partial(optimizer.state[W].setdefault, saved_state.DIGEST, torch.zeros(32))
+        ]
+    new = tree_map_only(Sparse, steps.whole, optimizer.state[W])
+    if steps_on_values(type(optimizer)):
+        for key, values in state_tensors(optimizer, W).items():
+            start = _start(optimizer, W, key, values)
+            new[key] = values.new_full(W.shape, start).index_put_(tuple(W.indices()), values)
+    return [_replacing(optimizer, W, new)]
+
+
+def refuse_leftovers(optimizer: Optimizer) -> None:
+    """Have `optimizer` raise while a dense parameter has the state of a sparse one."""
+    if _check_leftovers not in optimizer._optimizer_step_pre_hooks.values():
+        optimizer.register_step_pre_hook(_check_leftovers)
+
+
+def _check_leftovers(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for parameter, state in optimizer.state.items():
+        if is_plain(parameter) and saved_state.DIGEST in (state or ()):
+            raise PatternMismatchError(
+                f"{type(optimizer).__name__} has the state of a sparse tensor for "
+                f"{describe(parameter)}. Load it while the model is sparse and call `densify` "
+                "afterwards, or make a new optimizer."
+            )

@@ -25,7 +25,7 @@ class _Role(type(Tensor)):  # type: ignore[misc]
 class SparseParameter(Sparse, metaclass=_Role):
     """A sparse tensor that is a module's parameter: what ``nn.Parameter`` is to ``Tensor``.
 
-    Its gradient is a plain tensor aligned with `values()`.
+    Its gradient is a sparse tensor with the same pattern.
 
     Args:
         data: Anything that `Sparse` takes. The values of a `Sparse` are shared, others copied.

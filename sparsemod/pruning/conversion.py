@@ -12,12 +12,22 @@ from torch import Tensor, nn
 
 from sparsemod.errors import warn_caller
 from sparsemod.parameter.adoption import note_replaced
+from sparsemod.parameter.optimizer_state import following_to_dense
 from sparsemod.pattern.caches import lasting
 from sparsemod.pattern.core import compact
 from sparsemod.pruning import stock_layers
 from sparsemod.pruning.opening import open_checkpoint
-from sparsemod.pruning.uses import Use, find_uses, in_role_of, is_under_fsdp, refuse_shards, replace
+from sparsemod.pruning.uses import (
+    Use,
+    find_uses,
+    in_role_of,
+    is_under_fsdp,
+    refuse_shards,
+    refuse_step_in_backward,
+    turn_into,
+)
 from sparsemod.tensor import Sparse
+from sparsemod.tensor.broadcasting import require_dense_room
 from sparsemod.tensor.sparse import describe, is_dtensor, own
 
 M = TypeVar("M", bound=nn.Module)
@@ -34,9 +44,9 @@ def sparsify(
     """Turn the pruned weights of `model` into sparse parameters, in place, and return it.
 
     A weight under a mask of ``torch.nn.utils.prune`` or ``torch.ao.pruning`` takes the pattern of
-    that mask. One warning lists the pruned or mostly zero weights that stay dense, and why. Ties,
-    attributes and the order of parameters are kept. Build the optimizer, and wrap the model in
-    DDP, afterwards.
+    that mask. One warning lists the pruned or mostly zero weights that stay dense, and why. Each
+    parameter stays the same object, so an optimizer goes on training it. Wrap the model in DDP
+    afterwards.
 
     Args:
         model: The model to convert.
@@ -74,7 +84,8 @@ def sparsify(
             left_dense[reason] += [use.key for use in uses]
             any_asked_for |= is_masked or is_chosen
     note_replaced("`sparsify`", list(masks))
-    _convert(all_uses, masks)
+    for weight, sparse in sparse_forms(all_uses, masks).items():
+        turn_into(weight, sparse, all_uses[weight])
     if left_dense:
         lines = (f"\n  {', '.join(keys)}: {reason}." for reason, keys in left_dense.items())
         kind = "pruned" if any_asked_for else "mostly zero"
@@ -85,18 +96,22 @@ def sparsify(
 def densify(model: M) -> M:
     """Turn every sparse parameter and buffer of `model` into a dense one, in place, and return it.
 
-    This is the inverse of `sparsify`: ties, attributes and the order of parameters are kept. No
-    mask is left, so training fills the zeros. Build the optimizer, and wrap in DDP, afterwards.
+    This is the inverse of `sparsify`: each parameter stays the same object, and its optimizer's
+    state follows. No mask is left, so training fills the zeros. Wrap the model in DDP afterwards.
     """
     _check_model("densify", model)
     found = {each: uses for each, uses in find_uses(model).items() if isinstance(each, Sparse)}
     for tensor, uses in found.items():
         refuse_shards("densify", uses[0].key, tensor)
+        refuse_step_in_backward(uses[0].key, tensor)
+    if found:
+        require_dense_room("densify", sum(each.numel() for each in found) // 2, [*found][:1])
     note_replaced("`densify`", list(found))
     with lasting():
         dense = [in_role_of(old, old.detach().to_dense(), uses[0]) for old, uses in found.items()]
-    for uses, new in zip(found.values(), dense, strict=True):
-        replace(uses, new)
+        following = [following_to_dense(old) for old in found]
+    for (old, uses), new, changes in zip(found.items(), dense, following, strict=True):
+        turn_into(old, new, uses, changes)
     return model
 
 
@@ -114,29 +129,17 @@ def convertible(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def convert(model: nn.Module, masks: Mapping[Tensor, Tensor]) -> dict[Tensor, Sparse]:
-    """Replace each of these dense weights by a sparse parameter with the entries of its mask.
-
-    Returns the new parameter of each old one. After an error, nothing has changed.
-    """
-    uses = find_uses(model)
-    for weight, mask in masks.items():
-        if weight not in uses or isinstance(weight, Sparse):
-            raise ValueError(f"Expected a dense weight of the model, but got {describe(weight)}.")
+def sparse_forms(
+    uses: Mapping[Tensor, list[Use]], masks: Mapping[Tensor, Tensor]
+) -> dict[Tensor, Sparse]:
+    """For each of these dense weights, a sparse parameter with the entries of its mask."""
+    for weight in masks:
         key = uses[weight][0].key
-        if mask.shape != weight.shape:
-            raise ValueError(f'"{key}" is {describe(weight)}, but its mask is {describe(mask)}.')
+        refuse_step_in_backward(key, weight)
         if reason := _obstacle(weight, uses[weight]):
             raise ValueError(f'"{key}" cannot be sparse: {reason}.')
-    return _convert(uses, masks)
-
-
-def _convert(uses: dict[Tensor, list[Use]], masks: Mapping[Tensor, Tensor]) -> dict[Tensor, Sparse]:
     with lasting():
-        converted = {old: _from_dense(old, mask, uses[old][0]) for old, mask in masks.items()}
-    for old, sparse in converted.items():
-        replace(uses[old], sparse)
-    return converted
+        return {old: _from_dense(old, mask, uses[old][0]) for old, mask in masks.items()}
 
 
 def _from_dense(weight: Tensor, mask: Tensor, use: Use) -> Sparse:

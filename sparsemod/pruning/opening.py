@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
+from sparsemod.parameter.adoption import note_replaced
 from sparsemod.pattern.caches import lasting
 from sparsemod.pattern.core import UnknownPattern
-from sparsemod.pruning.uses import Use, find_uses, in_role_of, keyed_tensors, replace
+from sparsemod.pruning.uses import Use, find_uses, in_role_of, keyed_tensors, replace, turn_into
 from sparsemod.serialization import files, format1
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.sparse import describe, is_dtensor, is_plain, own
@@ -73,11 +74,11 @@ def _load(model: nn.Module, checkpoint: Mapping[str, Any], prefix: str) -> None:
         if _is_sparse_in(state, key) and _is_dense(key, tensor, uses)
     }
     on_meta = any(tensor.is_meta for tensor in model.parameters())
-    for tensor, sparse in converted.items():
-        replace(uses[tensor], sparse)
+    note_replaced("`sparsify`", list(converted))
+    held = {old: turn_into(old, new, uses[old]) for old, new in converted.items()}
     for key, tensor in keys.items():
-        if tensor in converted:  # Its parts have been read, and need no second check.
-            state[key] = converted[tensor]
+        if tensor in held:  # Its parts have been read, and need no second check.
+            state[key] = held[tensor]
         elif f"{key}_orig" in state and f"{key}_mask" in state:
             state.pop(key, None)  # Their product, which `save_pretrained` adds.
             for use in uses.get(tensor, ()):  # What had to stay dense is still pruned.
@@ -144,7 +145,7 @@ def _prepare(model: nn.Module, sizes: Mapping[str, torch.Size], prefix: str) -> 
     for tensor, pattern in patterns.items():
         with lasting():
             sparse = own(tensor.detach().new_zeros(pattern.values_shape), pattern)
-            replace(uses[tensor], in_role_of(tensor, sparse, uses[tensor][0]))
+            turn_into(tensor, in_role_of(tensor, sparse, uses[tensor][0]), uses[tensor])
 
 
 def _pattern_to_come(

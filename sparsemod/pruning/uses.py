@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
+from sparsemod.errors import PatternMismatchError
 from sparsemod.parameter import SparseBuffer, SparseParameter
+from sparsemod.parameter.adoption import Step, become
 from sparsemod.pattern.caches import lasting
 from sparsemod.pruning import stock_layers
 from sparsemod.serialization.pickling import attributes
@@ -18,7 +20,7 @@ from sparsemod.tensor import Sparse
 from sparsemod.tensor.sparse import is_plain
 
 # The flags by which PyTorch tells parameters and buffers. A new tensor gets its own.
-_ROLE = ("_is_param", "_is_buffer", "persistent")
+_ROLE = ("_is_param", "_is_buffer", "persistent", "_is_registered")
 
 
 class Use(NamedTuple):
@@ -112,6 +114,30 @@ def replace(uses: list[Use], tensor: Tensor) -> None:
             # Pruning moves a weight to the end, and an optimizer's state dict goes by position.
             _reorder(module, [*stock_layers.parameter_order(module), *order, name])
         stock_layers.adapt(module)
+
+
+def turn_into(old: Tensor, new: Tensor, uses: list[Use], also: Sequence[Step] = ()) -> Tensor:
+    """`replace`, but a parameter stays the object that optimizers hold. Returns what is there."""
+    if not isinstance(old, nn.Parameter) or old.device != new.device:
+        replace(uses, new)
+        return new
+    memory = old.untyped_storage()
+    become(old, new, also)
+    replace(uses, old)
+    # On CUDA, a recurrent layer's biases are views of one buffer with the weights that are gone.
+    for other in uses[0].module.parameters(recurse=False):
+        if type(other) is nn.Parameter and other.untyped_storage() is memory:
+            with lasting():
+                other.data = other.detach().clone()
+    return old
+
+
+def refuse_step_in_backward(key: str, weight: Tensor) -> None:
+    if "_in_backward_optimizers" in vars(weight):
+        raise PatternMismatchError(
+            f'"{key}" cannot be converted while an optimizer steps it inside the backward pass: '
+            "that optimizer could not follow. Convert the model before applying it."
+        )
 
 
 def _unmask(module: nn.Module, name: str) -> None:

@@ -22,6 +22,7 @@ from sparsemod.tensor.sparse import is_plain, own
 _LOCAL = (
     *("_pattern", "_holders", "_stands_for_view", "_rewirings"),
     *("_change", "_digests", "_lent_values"),
+    *("_acts_as_state", "_gradient", "_accumulated", "_absent", "_alias_of"),
 )
 
 

@@ -27,6 +27,7 @@ from sparsemod.pattern.ordering import sort_keys
 from sparsemod.precision import HALF_DTYPES, widened
 from sparsemod.sparse_training import steps
 from sparsemod.tensor import Sparse
+from sparsemod.tensor.containers import as_values
 from sparsemod.tensor.sparse import describe, is_plain, own
 
 BLOCK_POSITIONS = 1 << 22
@@ -74,7 +75,7 @@ def most_wanted(
     for blocks in _passes(others):
         stand_ins = {W: _with_block(W, block) for W, block in blocks.items()}
         for (W, wider), gradient in zip(stand_ins.items(), run(stand_ins, None), strict=True):
-            gradient = torch.zeros_like(wider) if gradient is None else gradient
+            gradient = torch.zeros_like(wider.values()) if gradient is None else gradient
             first = int(torch.searchsorted(best[W].stored, blocks[W].start))
             best[W].offer(blocks[W].start, gradient[first : first + len(blocks[W])])
     return {W: each.indices() for W, each in best.items()}
@@ -125,7 +126,7 @@ def _gradients(
     finally:
         for hook in hooks:
             hook.remove()
-    return [found.get(at) for at in range(len(weights))]
+    return [as_values(found.get(at)) for at in range(len(weights))]
 
 
 class _Recorder(TorchFunctionMode):

@@ -11,12 +11,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsemod.errors import PatternMismatchError, unsupported
-from sparsemod.parameter.adoption import Holder, Step, become, dense_holders, holders
-from sparsemod.parameter.optimizer_state import claim, state_tensors, stateful
+from sparsemod.parameter.adoption import Holder, dense_holders, holders
+from sparsemod.parameter.optimizer_state import (
+    check_can_follow,
+    claim,
+    following_to_sparse,
+    stateful,
+)
 from sparsemod.pattern.caches import lasting
-from sparsemod.pruning import convert, convertible
-from sparsemod.pruning.uses import Use, find_uses, is_under_fsdp, replace
-from sparsemod.rewiring import set_pattern_
+from sparsemod.pruning.conversion import convertible, sparse_forms
+from sparsemod.pruning.uses import Use, find_uses, is_under_fsdp, refuse_step_in_backward, turn_into
+from sparsemod.rewiring import change_pattern
 from sparsemod.sparse_training import steps
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.sparse import is_dtensor
@@ -34,8 +39,8 @@ def prune_(
     """Keep each weight's largest entries, in place, and return `model`.
 
     A dense weight becomes sparse, and stays the object that optimizers and DDP hold. One that is
-    all zeros, as LoRA's start, is left alone. Under DDP every rank must call this, and gets the
-    patterns of rank 0.
+    all zeros, as LoRA's start, is left alone. Entries that survive keep their gradient. Under DDP
+    every rank must call this, and gets the patterns of rank 0.
 
     Args:
         model: The model to prune.
@@ -72,7 +77,8 @@ def prune_(
             kept = steps.positions(W) - round(sparsity * steps.positions(W))
             if kept < W._pattern.nnz:
                 stays = steps.without_smallest(steps.magnitudes(W.values()), W._pattern.nnz - kept)
-                set_pattern_(W, W.indices()[:, stays], optimizer=steps.trainer_of(W, optimizer))
+                trainer = steps.trainer_of(W, optimizer)
+                change_pattern(W, W.indices()[:, stays], 0.0, trainer, keeps_gradient=True)
     return model
 
 
@@ -108,18 +114,13 @@ def _check_holders(held: list[Holder]) -> None:
 
 
 def _check_dense(key: str, weight: Tensor, optimizer: Optimizer | None) -> None:
-    if (weight.is_cpu and weight.is_shared()) or "_in_backward_optimizers" in vars(weight):
+    refuse_step_in_backward(key, weight)
+    if weight.is_cpu and weight.is_shared():
         raise PatternMismatchError(
-            f'"{key}" cannot become sparse while it is in shared memory, or an optimizer steps it '
-            "inside the backward pass. Prune before that."
+            f'"{key}" cannot become sparse while it is in shared memory. Prune before that.'
         )
     if inner := stateful(steps.trainer_of(weight, optimizer)):
-        for name, state in state_tensors(inner, weight).items():  # type: ignore[arg-type]
-            if isinstance(inner, torch.optim.LBFGS) or state.shape != weight.shape:
-                raise NotImplementedError(
-                    f'The state {name!r} of {type(inner).__name__} for "{key}" is not one number '
-                    "per entry, so it cannot follow. Leave `optimizer` out, and make a new one."
-                )
+        check_can_follow(inner, weight)
 
 
 def _mask(weight: Tensor, use: Use, sparsity: float) -> Tensor:
@@ -131,14 +132,11 @@ def _mask(weight: Tensor, use: Use, sparsity: float) -> Tensor:
 def _convert_in_place(
     model: nn.Module, masks: dict[Tensor, Tensor], optimizer: Optimizer | None
 ) -> None:
-    converted = convert(model, masks)
     uses = find_uses(model)
-    for weight, sparse in converted.items():
-        inner, carrying = stateful(steps.trainer_of(weight, optimizer)), []
-        if inner is not None and (state := state_tensors(inner, weight)):  # type: ignore[arg-type]
-            kept = {name: each[masks[weight].to(each.device)] for name, each in state.items()}
-            carrying.append(Step(inner.state[weight].update, kept))
-        become(weight, sparse, also=carrying)
-        replace(uses[sparse], weight)
+    for weight, sparse in sparse_forms(uses, masks).items():
+        inner = stateful(steps.trainer_of(weight, optimizer))
+        sparse._rewirings = 1  # An optimizer that was not passed is to notice.
+        following = [] if inner is None else following_to_sparse(inner, weight, sparse._pattern)
+        turn_into(weight, sparse, uses[weight], following)
         if inner is not None:
             claim(inner, weight)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from sparsemod.parameter.adoption import holders
 from sparsemod.pattern.ordering import sort_keys
-from sparsemod.rewiring import set_pattern_
+from sparsemod.rewiring import change_pattern
 from sparsemod.sparse_training import steps
 from sparsemod.sparse_training.absent_gradients import most_wanted
 from sparsemod.tensor import Sparse
@@ -65,7 +65,7 @@ def rewire_(
         stays = steps.without_smallest(steps.magnitudes(W.values()), count)
         grown = wanted[W] if W in wanted else _absent_at_random(W, count)
         indices = torch.cat([W.indices()[:, stays], grown], dim=1)
-        set_pattern_(W, indices, optimizer=steps.trainer_of(W, optimizer))
+        change_pattern(W, indices, 0.0, steps.trainer_of(W, optimizer), keeps_gradient=True)
     return model
 
 

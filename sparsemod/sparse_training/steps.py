@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from sparsemod.parameter.adoption import Holder
 from sparsemod.parameter.meetings import jointly, meet
+from sparsemod.parameter.optimizer_state import group_of
 from sparsemod.precision import widened
-from sparsemod.rewiring import check_arguments, group_of, refuse_sharded
+from sparsemod.rewiring import check_arguments, refuse_sharded
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.sparse import describe
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemod.errors import unsupported
+from sparsemod.errors import PER_ENTRY_HINT, unsupported
 from sparsemod.pattern import Pattern, axes
 from sparsemod.pattern.derived import coalesce, union
 from sparsemod.pattern.ordering import equal_runs, runs, sort_keys
@@ -30,8 +30,8 @@ def broadcast_shape(name: str, *operands: Any) -> list[int]:
         sizes = {shape[dim] for shape in shapes if len(shape) >= -dim} - {1}
         if len(sizes) > 1:
             raise RuntimeError(
-                f"`{name}` cannot broadcast the shapes {shapes}: sizes must be equal, or 1. For "
-                "one number per stored entry, use `W.values()` and `W.with_values(...)`."
+                f"`{name}` cannot broadcast the shapes {shapes}: sizes must be equal, or 1. "
+                f"{PER_ENTRY_HINT}"
             )
         result.append(sizes.pop() if sizes else 1)
     return result
@@ -130,12 +130,16 @@ def has_dense_peer(positions: int, operands: Sequence[Any]) -> bool:
     return any(is_plain(each) and each.numel() >= positions for each in operands)
 
 
-def on_dense(name: str, func: Callable[..., Tensor], *operands: Any) -> Tensor:
-    """An elementwise `func` whose result is dense by nature."""
-    positions = math.prod(broadcast_shape(name, *operands))
+def require_dense_room(name: str, positions: int, operands: Sequence[Any]) -> None:
+    """Refuse to make the sparse `operands` dense, and a result like them, if that cannot fit."""
     sparse = [each for each in operands if isinstance(each, Sparse)]
     needed = positions * sum(each.itemsize for each in sparse) * 2
     if not has_dense_peer(positions, operands) and needed > memory_bytes(sparse[0].device):
         problem = f"fills in the zeros here, and {positions:,} numbers are too many for the memory"
         raise unsupported(name, problem)
+
+
+def on_dense(name: str, func: Callable[..., Tensor], *operands: Any) -> Tensor:
+    """An elementwise `func` whose result is dense by nature."""
+    require_dense_room(name, math.prod(broadcast_shape(name, *operands)), operands)
     return func(*(each.to_dense() if isinstance(each, Sparse) else each for each in operands))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +31,17 @@ def as_values(value: Any) -> Any:
     if isinstance(value, Sparse):
         return value._unchecked_values()
     return [as_values(item) for item in value] if type(value) in (list, tuple) else value
+
+
+def by_position(
+    func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """All arguments of a call in one list, and a `func` that takes them so."""
+
+    def call(*each: Any) -> Any:
+        return func(*each[: len(args)], **dict(zip(kwargs, each[len(args) :], strict=True)))
+
+    return (call if kwargs else func), [*args, *kwargs.values()]
 
 
 def instances(kind: type[T], value: Any) -> list[T]:

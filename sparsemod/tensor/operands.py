@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemod.errors import DeviceMismatchWarning, PatternMismatchError, name_of, warn_caller
+from sparsemod.errors import (
+    PER_ENTRY_HINT,
+    DeviceMismatchWarning,
+    PatternMismatchError,
+    name_of,
+    warn_caller,
+)
 from sparsemod.kernels.derivatives import is_differentiated
 from sparsemod.kernels.lines import spread
 from sparsemod.pattern import Pattern
@@ -162,26 +169,36 @@ def placed(values: Tensor, slots: Tensor, pattern: Pattern) -> Tensor:
     return values.new_zeros(pattern.values_shape).index_put((slots,), values)
 
 
+def nonzeros_outside(dense: Tensor, pattern: Pattern) -> int:
+    """How many nonzeros `dense`, broadcast to the whole shape, has where nothing is stored."""
+    if dense.is_meta or not (count := int(dense.count_nonzero())):
+        return 0
+    repeats = math.prod(pattern.shape) // dense.numel()
+    if dense.numel() == 1:
+        return repeats - math.prod(pattern.values_shape)
+    inside = sample((dense != 0).expand(shape_within(dense, pattern)), pattern.to(dense.device))
+    return count * repeats - int(inside.count_nonzero())
+
+
+def shape_within(dense: Tensor, pattern: Pattern) -> list[int]:
+    """The shape of `dense`, with the whole size in the dense dimensions of `pattern`."""
+    shape = [1] * (len(pattern.shape) - dense.dim()) + list(dense.shape)
+    return [*shape[: pattern.sparse_dim], *pattern.shape[pattern.sparse_dim :]]
+
+
+def would_drop(count: int, pattern: Pattern) -> PatternMismatchError:
+    return PatternMismatchError(
+        f"A dense tensor has {count} nonzeros outside the sparsity pattern "
+        f"({pattern.describe()}), which would be lost. To drop them, pass `dense.sparse_mask(W)`; "
+        f"to adopt their pattern, set `W.data = Sparse(dense)`. {PER_ENTRY_HINT}"
+    )
+
+
 def values_within(dense: Tensor, pattern: Pattern) -> Tensor:
     """The values of a dense matrix that has no nonzeros outside `pattern`."""
-    values = sample(dense, pattern.to(dense.device))
-    outside = int(dense.count_nonzero()) - int(values.count_nonzero())
-    if outside:
-        raise PatternMismatchError(
-            f"A dense tensor has {outside} nonzeros outside the sparsity pattern "
-            f"({pattern.describe()}), which would be lost. To drop them, pass "
-            "`dense.sparse_mask(W)`; to adopt their pattern, set `W.data = Sparse(dense)`."
-        )
-    return values
-
-
-def is_row_sized(pattern: Pattern) -> bool:
-    """Whether one number per stored value cannot be told from a row vector."""
-    return pattern.sparse_dim > 1 and pattern.nnz == pattern.shape[pattern.sparse_dim - 1]
-
-
-#: The attribute that marks a plain tensor as one number per entry, even if it is row-sized.
-PER_ENTRY = "_sparsemod_per_entry"
+    if outside := nonzeros_outside(dense, pattern):
+        raise would_drop(outside, pattern)
+    return sample(dense, pattern.to(dense.device))
 
 
 def densified(tensor: Tensor) -> Tensor:

@@ -15,14 +15,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sparsemod.errors import name_of, unsupported
 from sparsemod.tensor.changes import writes
 from sparsemod.tensor.containers import contains_sparse
-from sparsemod.tensor.sparse import Sparse
+from sparsemod.tensor.sparse import Sparse, is_state
 from sparsemod.tensor.tracing import compiler_is_inspecting, never_compile_alone
 
 _HARMLESS = ("requires_grad_", "share_memory_", "detach_", "squeeze_", "unsqueeze_")
 # The first two would keep the type. The others run hooks, for which dispatch must stay on.
 _NEEDS_PLAIN = ("__reduce_ex__", "__deepcopy__", "backward", "grad")
 # While it is traced, a tensor cannot be asked whether it shares memory, so views go by name.
-_VIEWS = frozenset(
+VIEWS = frozenset(
     """
     __getitem__ T H mT mH adjoint as_strided broadcast_to chunk data detach diagonal expand
     expand_as flatten imag moveaxis movedim narrow permute ravel real reshape reshape_as select
@@ -84,7 +84,7 @@ def _traced(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = func(*args, **kwargs)
     if not (torch.compiler.is_dynamo_compiling() and args and isinstance(args[0], DenseCopy)):
         return result
-    if name_of(func) not in _VIEWS:  # A cast that has nothing to do returns its argument.
+    if name_of(func) not in VIEWS:  # A cast that has nothing to do returns its argument.
         return args[0] if result is args[0] else result
     if name_of(func) == "__getitem__" and _is_advanced(args[1]):
         return result
@@ -116,6 +116,12 @@ def mark_read_only(result: Tensor) -> Tensor:
         result._stands_for_view = True
         return result
     return result.as_subclass(DenseCopy)
+
+
+def as_alias_of(source: Sparse, alias: Sparse) -> Sparse:
+    """Have a write to `alias`, which shares the values of `source`, act as one to `source`."""
+    alias._stands_for_view, alias._acts_as_state = source._stands_for_view, is_state(source)
+    return alias
 
 
 def make_writable(tensor: Any) -> None:

@@ -17,6 +17,7 @@ from torch._C import (
 )
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 
 from sparsemod.errors import refuse_recording, refuse_stale_gradient, unsupported
@@ -28,12 +29,12 @@ from sparsemod.tensor import formats, ports
 from sparsemod.tensor.changes import RECOMPUTING, Change, reads_undisturbed, undisturbed
 from sparsemod.tensor.graph_methods import GraphMethods
 from sparsemod.tensor.lent_digests import LentDigests
-from sparsemod.tensor.table import HANDLERS, call_handler
+from sparsemod.tensor.table import HANDLERS, IN_STEP, STEPS, call_handler
 from sparsemod.tensor.torch_sparse_methods import TorchSparseMethods
 from sparsemod.tensor.tracing import never_compile_alone, stand_in
 from sparsemod.tensor.tripwire import Tripwire, concealed
 
-#: Called with each sparse tensor whose values the `forward` of a custom autograd function reads.
+#: Called with each sparse tensor that a custom autograd function reads, or that one has returned.
 ON_READ_IN_FUNCTION: list[Callable[[Sparse], None]] = []
 #: `Sparse` and its subclass for many ranks, for searches that `isinstance` would slow down.
 SPARSE_TYPES: set[type] = set()
@@ -70,6 +71,12 @@ class Sparse(GraphMethods, TorchSparseMethods, Tensor):
     _digests: LentDigests | None = None  # Those that its state dicts hold.
     _lent_values: Tensor | None = None  # What `storage.value()` gave, which may be made to train.
     _origin: ports.Origin | None = None  # The ``SparseTensor`` that it stems from.
+    _is_registered = False  # Whether a module holds it as a buffer.
+    _acts_as_state = False  # Whether it is a gradient, or shares the values of state.
+    _gradient: Sparse | None = None  # What `grad` last gave.
+    _accumulated: Tensor | None = None  # If it is a `grad`: the vector that autograd adds to.
+    _absent: Tensor | None = None  # See Note [Inside an optimizer's step] for these two.
+    _alias_of: Sparse | None = None
 
     def __new__(cls, data: Any, *, requires_grad: bool | None = None, **state: Any) -> Sparse:
         if requires_grad is not None:  # Accelerate calls a parameter's type as `nn.Parameter`.
@@ -92,6 +99,11 @@ class Sparse(GraphMethods, TorchSparseMethods, Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if STEPS:
+            if is_dynamo_compiling():
+                torch._dynamo.graph_break()
+            if (result := HANDLERS[IN_STEP](func, args, kwargs or {})) is not NotImplemented:
+                return result
         if is_dynamo_compiling():
             return call_handler(func, args, kwargs)
         result = undisturbed(call_handler, func, args, kwargs)
@@ -101,9 +113,21 @@ class Sparse(GraphMethods, TorchSparseMethods, Tensor):
 
     @property
     def grad(self) -> Tensor | None:
-        """The gradient: a plain tensor aligned with `values()`."""
-        with DisableTorchFunctionSubclass():  # Optimizers read it too often to dispatch each time.
-            return _GRAD.__get__(self)  # type: ignore[no-any-return]
+        """The gradient: a sparse tensor with the same pattern."""
+        # Autograd, DDP and FSDP keep a plain vector. Python gets an alias that has the pattern.
+        values, gradient = stored_gradient(self), self._gradient
+        if values is None:
+            gradient = None
+        elif (
+            gradient is None
+            or gradient._accumulated is not values
+            or gradient._pattern is not self._pattern
+        ):
+            with torch.inference_mode(values.is_inference()), torch.enable_grad():
+                gradient = as_gradient(values, self._pattern)
+            gradient._accumulated = values
+        self._gradient = gradient
+        return gradient
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
@@ -111,7 +135,7 @@ class Sparse(GraphMethods, TorchSparseMethods, Tensor):
 
     @grad.deleter
     def grad(self) -> None:
-        _GRAD.__delete__(self)
+        _GRAD.__set__(self, None)
 
     @ports.followed
     def nnz(self) -> int:
@@ -156,10 +180,15 @@ class Sparse(GraphMethods, TorchSparseMethods, Tensor):
                 note(self)
         with _DisableTorchDispatch():
             values = Tensor.as_subclass(self, Tensor)
-        if self._holders is not None and values.grad_fn is not None:
+        if (node := values.grad_fn) is None:
+            return values
+        if isinstance(node.next_functions[0][0], BackwardCFunction):
+            for note in ON_READ_IN_FUNCTION:
+                note(self)
+        if self._holders is not None:
             # Elsewhere a change of pattern retires the gradient accumulator, which then refuses
             # old gradients. DDP needs to keep it, so each use has to check for itself.
-            values.grad_fn.register_prehook(partial(check_unchanged, ref(self), self._change))
+            node.register_prehook(partial(check_unchanged, ref(self), self._change))
         return values
 
     def _lend_values(self) -> Tensor:
@@ -184,8 +213,10 @@ class Sparse(GraphMethods, TorchSparseMethods, Tensor):
         """This pattern with other `values`, one per entry, on their device and in their graph."""
         pattern = self._pattern
         if not is_plain(values) or is_dtensor(values):
-            came = describe(values)
-            raise TypeError(f"`with_values` takes a dense tensor such as `W.values()`, not {came}.")
+            raise TypeError(
+                f"`with_values` takes a dense tensor, not {describe(values)}. Pass its `values()`. "
+                "A gradient needs no such call: it is the matrix already."
+            )
         if values.shape[:1] != (pattern.nnz,):
             raise ValueError(
                 f"A sparse tensor of {pattern.describe()} needs one value per entry, but got "
@@ -288,6 +319,7 @@ def wrap(values: Tensor, pattern: Pattern) -> Sparse:
         tensor = values.as_subclass(Sparse)
         # The compiler does not find the defaults of a class.
         tensor._stands_for_view, tensor._lent_values = False, None
+        tensor._is_registered = tensor._acts_as_state = False
         tensor._pattern = pattern
         return tensor
     if pattern.is_sharded:
@@ -333,6 +365,26 @@ def as_leaf(values: Tensor, pattern: Pattern) -> Sparse:
     tensor = Tensor._make_subclass(Sparse, values, values.requires_grad)
     tensor._pattern = pattern
     return tensor
+
+
+def stored_gradient(tensor: Tensor) -> Tensor | None:
+    """The values of ``tensor.grad``, as autograd has them."""
+    with DisableTorchFunctionSubclass():
+        return _GRAD.__get__(tensor)  # type: ignore[no-any-return]
+
+
+def as_gradient(values: Tensor, pattern: Pattern) -> Sparse:
+    """What Python gets for `values` that autograd has computed."""
+    gradient = wrap(values, pattern) if values.requires_grad else own(values, pattern)
+    gradient._acts_as_state = True
+    return gradient
+
+
+def is_state(tensor: Sparse) -> bool:
+    """Whether it is a parameter, a buffer or a gradient, or stands for one, as `data` does."""
+    if tensor._acts_as_state or tensor._is_registered:
+        return True
+    return getattr(tensor, "_is_param", False) or getattr(tensor, "_is_buffer", False)
 
 
 def relabel(wrapper: Tensor, pattern: Pattern) -> Sparse:

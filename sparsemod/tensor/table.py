@@ -18,6 +18,11 @@ BYPASS_HANDLERS: dict[Any, Handler] = {}
 #: The key in `HANDLERS` of the one that serves ``out=`` for all the others.
 WITH_OUT = "out="
 
+#: The key of the one that gets every call first, while an optimizer steps.
+IN_STEP = "Optimizer.step"
+#: For each thread that is in such a step: its steps, the innermost last. Nearly always empty.
+STEPS: dict[int, list[Any]] = {}
+
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 

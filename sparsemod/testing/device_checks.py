@@ -47,6 +47,7 @@ def _compare(
     result, expected = function(*ours), function(*theirs)
     seed = draw(*expected.shape, seed=2)
     gradients = torch.autograd.grad(result, ours, seed.to(dtype).to(device))
+    gradients = gradients[0].values(), gradients[1]
     of_matrix, of_x = torch.autograd.grad(expected, theirs, seed)
     for pair in zip((result, *gradients), (expected, of_matrix[dense != 0], of_x), strict=True):
         assert_near(*pair)
@@ -119,7 +120,7 @@ def assert_same_gradient(layer: nn.Linear, x: Tensor) -> None:
         dense.weight *= torch.zeros_like(dense.weight).index_put_(stored, torch.ones(()).double())
     dense(x).square().mean().backward()
     assert layer.weight.grad is not None and dense.weight.grad is not None
-    assert_near(layer.weight.grad, dense.weight.grad[dense.weight != 0])
+    assert_near(layer.weight.grad.values(), dense.weight.grad[dense.weight != 0])
 
 
 def data_parallel(accelerators: list[torch.device]) -> str:

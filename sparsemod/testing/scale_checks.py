@@ -85,7 +85,7 @@ def one_matrix(device: torch.device, folder: Path) -> None:
     result = (W @ shards).full_tensor()
     result.sum().backward()
     assert_near(result, dense @ x)
-    assert_near(W.grad.full_tensor(), x.sum(1).expand(9, 7)[dense != 0])
+    assert_near(W.grad.full_tensor().values(), x.sum(1).expand(9, 7)[dense != 0])
     assert_near(shards.grad.full_tensor(), dense.sum(0)[:, None].expand(7, 3))  # type: ignore[union-attr]
 
 

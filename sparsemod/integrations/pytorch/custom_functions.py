@@ -1,4 +1,4 @@
-"""Custom autograd functions with sparse inputs.
+"""Custom autograd functions with sparse inputs or outputs, and the backward hooks of modules.
 
 Autograd sums a gradient down to the shape of its input. If nnz equals the number of columns, it
 would silently do so with a matrix that was meant for a sparse one.
@@ -6,16 +6,14 @@ would silently do so with a matrix that was meant for a sparse one.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
-
-from torch import Tensor
 
 from sparsemod.integrations import patch
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
-from sparsemod.tensor.operands import as_operand, require_same_pattern, sample
-from sparsemod.tensor.sparse import ON_READ_IN_FUNCTION, describe
+from sparsemod.tensor.gradients import for_autograd, for_python, pattern_of
+from sparsemod.tensor.sparse import ON_READ_IN_FUNCTION, is_plain
 
 feature = patch.Feature("Custom autograd functions", None)
 
@@ -37,19 +35,28 @@ def _input_patterns(ctx: Any) -> list[Pattern | None]:
     return [_pattern_at(*edge) for edge in ctx.next_functions if edge[0] is not None]
 
 
-@feature.wrap(
-    "torch.autograd.function:BackwardCFunction.apply",
-    lambda arguments: any(_input_patterns(arguments[0])),
-)
-def align_gradients(original: Callable[..., Any], ctx: Any, *args: Any) -> Any:
-    """Takes the gradient of a sparse input at its entries. Autograd would sum an M x N gradient
-    down to nnz numbers."""
-    result, patterns = original(ctx, *args), _input_patterns(ctx)
+def _output_patterns(ctx: Any, count: int) -> list[Pattern | None]:
+    return [_pattern_at(ctx, output) for output in range(count)]
+
+
+def _meets_sparse(arguments: Sequence[Any]) -> bool:
+    ctx = arguments[0]
+    return any(_input_patterns(ctx)) or any(_output_patterns(ctx, len(arguments) - 1))
+
+
+@feature.wrap("torch.autograd.function:BackwardCFunction.apply", _meets_sparse)
+def with_sparse_gradients(original: Callable[..., Any], ctx: Any, *args: Any) -> Any:
+    """Gives `backward` the gradient of a sparse output as a matrix, and takes that of a sparse
+    input at its entries. Autograd would sum an M x N gradient down to nnz numbers."""
+    result = original(ctx, *map(for_python, args, _output_patterns(ctx, len(args))))
     gradients = list(result) if isinstance(result, tuple) else [result]
     wanted = [at for at, is_needed in enumerate(ctx.needs_input_grad) if is_needed]
-    for at, pattern in zip(wanted, patterns, strict=True):
-        if pattern and at < len(gradients) and isinstance(gradients[at], Tensor):
-            gradients[at] = _aligned(ctx, as_operand(gradients[at]), pattern)
+    for at, pattern in zip(wanted, _input_patterns(ctx), strict=True):
+        if at < len(gradients):
+            gradient = gradients[at]
+            if pattern and is_plain(gradient) and gradient.dim() > len(pattern.shape):
+                gradient = gradient.sum_to_size(pattern.shape)  # As autograd does for a batch.
+            gradients[at] = for_autograd(ctx.name(), gradient, pattern, may_drop=True)
     return tuple(gradients)
 
 
@@ -58,15 +65,30 @@ def _pattern_at(node: Any, output: int) -> Pattern | None:
     return leaf._pattern if isinstance(leaf, Sparse) else node.metadata.get(("sparsemod", output))
 
 
-def _aligned(ctx: Any, gradient: Tensor, pattern: Pattern) -> Tensor:
-    if isinstance(gradient, Sparse):
-        require_same_pattern(ctx.name(), pattern, gradient._pattern)
-        return gradient.values()
-    if gradient.shape == pattern.values_shape:
-        return gradient
-    if gradient.shape[-len(pattern.shape) :] == pattern.shape:
-        return sample(gradient.sum_to_size(pattern.shape), pattern.replica(gradient.device))
-    raise RuntimeError(
-        f"{ctx.name()} returned {describe(gradient)} as the gradient of a sparse tensor of "
-        f"{pattern.describe()}. Return one number per entry, or the whole matrix."
-    )
+module_hooks = patch.Feature(
+    "Backward hooks of modules",
+    "torch.utils.hooks",
+    ["torch.utils.hooks:BackwardHook.setup_input_hook"],
+)
+
+
+@module_hooks.wrap("torch.utils.hooks:BackwardHook._apply_on_tensors")
+def hook_with_matrices(original: Callable[..., Any], hooks: Any, add: Any, tensors: Any) -> Any:
+    """Gives the hooks the gradients of sparse inputs and outputs as matrices."""
+    patterns, are_inputs = [*map(pattern_of, tensors)], hooks.n_inputs < 0
+
+    def adapted(hook: Callable[..., Any], at: int, is_returned: bool) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            given = tuple(map(for_python, args[at], patterns))
+            result = hook(*args[:at], given, *args[at + 1 :])
+            if result is None or not is_returned or len(result) != len(patterns):
+                return result
+            pairs = zip(result, patterns, strict=True)
+            return tuple(for_autograd("A hook", *pair, may_drop=False) for pair in pairs)
+
+        return call
+
+    hooks.user_hooks = [adapted(each, 2 - are_inputs, are_inputs) for each in hooks.user_hooks]
+    if not are_inputs:
+        hooks.user_pre_hooks = [adapted(each, 1, True) for each in hooks.user_pre_hooks]
+    return original(hooks, add, tensors)

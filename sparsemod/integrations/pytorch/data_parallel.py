@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -69,7 +70,7 @@ def _sendable(tensor: Sparse) -> Tensor:
 
 def _received(values: Tensor, source: Sparse) -> Sparse:
     pattern = source._pattern
-    if not source.numel():
+    if not math.prod(pattern.values_shape):
         values = values[:0].reshape(pattern.values_shape)
     return wrap(values, pattern.replica(values.device))
 

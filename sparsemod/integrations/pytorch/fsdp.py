@@ -28,7 +28,7 @@ feature = patch.Feature(
 
 @feature.wrap(f"{_FSDP}._init_utils:_verify_managed_params")
 def refuse_to_flatten(original: Any, module: nn.Module, params: list[Tensor]) -> None:
-    """FSDP1 would flatten the values, as optimizers may, and hand them back without a pattern."""
+    """FSDP1 would flatten the parameter into a dense buffer, and hand back a view of that."""
     managed = set(map(id, instances(Sparse, params)))
     name = next(name for name, each in module.named_parameters() if id(each) in managed)
     raise unsupported(
@@ -64,6 +64,12 @@ def free_pattern(original: Any, fsdp_param: Any, *args: Any, **kwargs: Any) -> N
     """Frees them again."""
     original(fsdp_param, *args, **kwargs)
     fsdp_param._follower.free(fsdp_param)
+
+
+@feature.wrap(f"{_PARAM}._get_grad_inner_tensor")
+def reduce_values(original: Any, fsdp_param: Any, gradient: Sparse) -> Any:
+    """Gives it the values of the gradient to reduce."""
+    return original(fsdp_param, gradient.values())
 
 
 @feature.wrap(f"{_PARAM}.reset_sharded_param", _is_followed)

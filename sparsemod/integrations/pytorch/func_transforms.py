@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +15,8 @@ from sparsemod.modules import has_sparse, own_sparse
 from sparsemod.serialization import format1
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.containers import contains_sparse
-from sparsemod.tensor.sparse import describe, is_plain, relabel, wrap
-from sparsemod.tensor.tripwire import Concealed, escaped
+from sparsemod.tensor.gradients import batch_of
+from sparsemod.tensor.sparse import as_gradient, describe, is_plain, relabel, wrap
 
 _TRANSFORMS, _VMAP = "torch._functorch.eager_transforms", "torch._functorch.vmap"
 
@@ -36,7 +35,7 @@ def _refusal(problem: str, tensor: Sparse) -> NotImplementedError:
     return unsupported(
         "torch.func",
         f"cannot {problem} {describe(tensor)}",
-        "Pass or return `W.values()`, and use `W.with_values(...)` inside the function.",
+        "Pass `W.values()`, and use `W.with_values(...)` inside the function.",
     )
 
 
@@ -51,24 +50,28 @@ def wrap_for_grad(original: Callable[..., Any], value: Sparse, level: int) -> Sp
     return rewrap(original(value, level), value._pattern)
 
 
-@feature.wrap(f"{_TRANSFORMS}:_undo_create_differentiable", lambda args: bool(_sparse_leaves(args)))
-def refuse_result(original: Any, *args: Any, **kwargs: Any) -> None:
-    """Refuses a sparse result at once. It is unwrapped without an operator, so the tripwire would
-    fire only at its next use."""
-    raise _refusal("return", _sparse_leaves((args, kwargs))[0])
+@feature.wrap(f"{_TRANSFORMS}:_unwrap_for_grad")
+def unwrap_for_grad(original: Callable[..., Any], value: Sparse, level: int) -> Sparse:
+    """Keeps it on a result, such as the gradient."""
+    return as_gradient(original(value.values(), level), value._pattern)
 
 
-@feature.wrap(f"{_VMAP}:_flat_vmap", patch.always)
-def vmap(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Refuses to map over a sparse tensor, or to return one. `vmap` would take each value for a
-    row, and some of its rules call no operator that could trip."""
-    for dim, input in zip(*args[2:4], strict=True) if contains_sparse(args) else ():
+@feature.wrap(f"{_VMAP}:_create_batched_inputs")
+def refuse_mapping(original: Callable[..., Any], dims: Any, inputs: Any, *args: Any) -> Any:
+    """Refuses to map over a sparse tensor. `vmap` would take each value for a row, and some of its
+    rules call no operator that could trip."""
+    for dim, input in zip(dims, inputs, strict=True):
         if dim is not None and isinstance(input, Sparse):
             raise _refusal("map over", input)
-    result = original(*args, **kwargs)
-    if any(isinstance(leaf, Concealed) for leaf in tree_leaves(result)):
-        raise escaped()
-    return result
+    return original(dims, inputs, *args)
+
+
+@feature.wrap(f"{_VMAP}:_remove_batch_dim")
+def stack_results(
+    original: Callable[..., Any], result: Sparse, level: int, count: int, dim: int
+) -> Tensor:
+    """Stacks the sparse results of `vmap`, such as a gradient for each sample, as matrices."""
+    return batch_of(original(result.values(), level, count, 0), result._pattern).movedim(0, dim)
 
 
 @feature.wrap(f"{_TRANSFORMS}:_slice_argnums", lambda args: bool(_sparse_leaves(args)))
@@ -78,8 +81,7 @@ def refuse_jacobian(
     """Names the way out for `jacrev` and `jacfwd`, which would fail at reshaping nnz columns."""
     chosen = original(args, argnums, as_tuple)
     for tensor in _sparse_leaves(chosen) if as_tuple else ():  # `grad` asks for no tuple.
-        if tensor.numel() != math.prod(tensor.shape):
-            raise _refusal("take a Jacobian with respect to", tensor)
+        raise _refusal("take a Jacobian with respect to", tensor)
     return chosen
 
 

@@ -1,13 +1,16 @@
-"""Optimizers never step with state that belongs to another pattern."""
+"""Optimizers step as on the masked dense model, and never with the state of another pattern.
+
+PyTorch's elementwise ones step a stand-in whose parameters are the plain values. For all others,
+see Note [Inside an optimizer's step].
+"""
 
 from __future__ import annotations
 
-import functools
 import importlib
-import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -16,23 +19,19 @@ from torch.optim.optimizer import (
 )
 
 from sparsemod.integrations import patch
-from sparsemod.parameter.agreement import gather_notes
-from sparsemod.parameter.meetings import jointly
-from sparsemod.parameter.optimizer_state import (
-    check_and_claim,
-    claim,
-    forget_patterns,
-    is_claimed,
-    state_tensors,
-    stateful,
+from sparsemod.integrations.pytorch import zero
+from sparsemod.parameter import optimizer_state, saved_state
+from sparsemod.parameter.optimizer_state import check_and_claim, stateful, steps_on_values
+from sparsemod.tensor import Sparse, steps
+from sparsemod.tensor.sparse import SPARSE_TYPES, stored_gradient
+from sparsemod.tensor.table import STEPS
+from sparsemod.tensor.tracing import uncompiled
+
+feature = patch.Feature(
+    "Optimizers",
+    "torch.optim",
+    ["torch.optim:Optimizer.load_state_dict", "torch.optim:Optimizer.zero_grad"],
 )
-from sparsemod.tensor import Sparse
-from sparsemod.tensor.operands import PER_ENTRY, is_row_sized
-from sparsemod.tensor.sparse import SPARSE_TYPES
-
-feature = patch.Feature("Optimizers", "torch.optim", ["torch.optim:Optimizer.load_state_dict"])
-
-_with_marks: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Only while they step.
 
 
 def _sparse_parameters(optimizer: Optimizer) -> list[Sparse]:
@@ -42,75 +41,103 @@ def _sparse_parameters(optimizer: Optimizer) -> list[Sparse]:
     return [each for parameters in known for each in parameters if type(each) in SPARSE_TYPES]  # type: ignore[misc]
 
 
-def _is_zero_redundancy(optimizer: Optimizer) -> bool:
-    """ZeRO steps through an inner optimizer, which has the state and runs the hooks too."""
-    return hasattr(optimizer, "parameters_as_bucket_view") and stateful(optimizer) is not optimizer
+class _SharedState(dict[Tensor, Any]):
+    """The state of an optimizer, under the parameters of its stand-in."""
+
+    def __init__(self, state: Any, values: dict[Tensor, Tensor]) -> None:
+        super().__init__({values.get(key, key): each for key, each in state.items()})
+        self._state, self._parameters = state, {new: old for old, new in values.items()}
+
+    def __missing__(self, key: Tensor) -> Any:
+        return self.setdefault(key, self._state[self._parameters.get(key, key)])
+
+
+def _show_values(stand_in: Any, optimizer: Optimizer, parameters: list[Sparse]) -> None:
+    """Make `stand_in` a view of `optimizer` with plain values for its sparse `parameters`."""
+    values: dict[Tensor, Tensor] = {}
+    with torch.set_grad_enabled(bool(optimizer.defaults.get("differentiable"))):
+        for W in parameters:
+            values[W] = plain = W._unchecked_values()
+            if (gradient := stored_gradient(W)) is not None and gradient.dtype != plain.dtype:
+                values[W] = plain = plain.detach()
+                plain.grad_dtype = None
+            plain.grad = gradient
+    groups = [
+        group | {"params": [values.get(each, each) for each in group["params"]]}
+        for group in optimizer.param_groups
+    ]
+    vars(stand_in).update(
+        vars(optimizer), param_groups=groups, state=_SharedState(optimizer.state, values)
+    )
+    if isinstance(optimizer, torch.optim.LBFGS):
+        stand_in._params = groups[0]["params"]
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    parameters = _sparse_parameters(optimizer)
-    if not parameters:
-        return None
-    check = _check_zero if _is_zero_redundancy(optimizer) else check_and_claim
-    check(optimizer, parameters)
-    for state in _ambiguous_state(optimizer, parameters):
-        setattr(state, PER_ENTRY, True)
-        _with_marks.add(optimizer)
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        return None
+    if parameters := _sparse_parameters(optimizer):
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break()
+        return _begin(optimizer, parameters, args, kwargs)
+    return None
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        """Lightning's whole training step is a closure, and may rewire."""
-        loss = closure(*args, **kwargs)
-        check(optimizer, parameters)
+
+@uncompiled
+def _begin(optimizer: Optimizer, parameters: list[Sparse], args: Any, kwargs: Any) -> Any:
+    is_zero = zero.is_zero_redundancy(optimizer)
+    stepped = object.__new__(type(optimizer)) if steps_on_values(type(optimizer)) else optimizer
+
+    def prepare() -> None:
+        # A closure may have pruned: Lightning's is the whole training step.
+        present = _sparse_parameters(optimizer)
+        with steps.outside():
+            (zero.check if is_zero else check_and_claim)(optimizer, present)
+            if stepped is not optimizer:
+                _show_values(stepped, optimizer, present)
+
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        with steps.outside():
+            loss = closure(*args, **kwargs)
+        prepare()
         return loss
 
-    if len(args) > 1:
-        return (args[0], checked, *args[2:]), kwargs
-    return args, kwargs | {"closure": checked}
+    prepare()
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if callable(closure) and len(args) > 1:
+        args = args[0], evaluate, *args[2:]
+    elif callable(closure):
+        kwargs = kwargs | {"closure": evaluate}
+    if stepped is optimizer and not is_zero:
+        steps.enter(optimizer)
+    return (stepped, *args[1:]), kwargs
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Take the marks off again, or they would end up in the optimizer's checkpoint."""
-    if _with_marks and optimizer in _with_marks:
-        _with_marks.remove(optimizer)
-        for state in _ambiguous_state(optimizer, _sparse_parameters(optimizer)):
-            vars(state).pop(PER_ENTRY, None)
-
-
-def _ambiguous_state(optimizer: Optimizer, parameters: list[Sparse]) -> list[Tensor]:
-    """State that ``parameter - state``, as ASGD has it, could take for something to broadcast."""
-    ambiguous = [
-        each for each in parameters if each._pattern.nnz == 1 or is_row_sized(each._pattern)
-    ]
-    return [state for each in ambiguous for state in state_tensors(optimizer, each).values()]
-
-
-def _check_zero(zero: Any, parameters: list[Sparse]) -> None:
-    """Only the rank that has a parameter's state can check it, and the others would wait for it."""
-    if not all(is_claimed(zero, each, if_new=True) for each in parameters):
-        inner, group = stateful(zero), zero.process_group
-        jointly(
-            "ZeroRedundancyOptimizer's step",
-            lambda: check_and_claim(inner, _sparse_parameters(inner)),
-            functools.partial(gather_notes, group=group, device=parameters[0].device),
-        )
-    for parameter in parameters:
-        claim(zero, parameter)
-    if zero.parameters_as_bucket_view and not zero._overlap_with_ddp:
-        # ZeRO broadcasts buckets that parameters are views of. A new pattern has left its bucket.
-        storages = {each.untyped_storage().data_ptr() for row in zero._buckets for each in row}
-        trained = (each for each in parameters if each.requires_grad)
-        if any(each.untyped_storage().data_ptr() not in storages for each in trained):
-            zero._build_param_buckets()
+    if STEPS and (step := steps.current()) and step.optimizer is optimizer:
+        steps.leave()
+        optimizer_state.check_resumed(optimizer)
 
 
 @patch.hook
 def register_step_hooks() -> None:
-    """The global step hooks of optimizers: check that the state belongs to the pattern."""
+    """The global step hooks of optimizers: check that the state belongs to the pattern, and begin
+    and end the step."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+
+
+def _is_failed_step(arguments: Sequence[Any]) -> bool:
+    if not STEPS or arguments[1] is None or not (step := steps.current()):
+        return False
+    return bool(arguments[0].name == f"Optimizer.step#{type(step.optimizer).__name__}.step")
+
+
+@feature.wrap("torch.autograd.profiler:record_function.__exit__", _is_failed_step)
+def end_failed_step(original: Callable[..., Any], scope: Any, *exception: Any) -> None:
+    """Ends a step that has raised. PyTorch runs no hook then, but leaves this scope."""
+    step = steps.leave()
+    original(scope, *exception)
+    if isinstance(exception[1], (LookupError, RuntimeError)):
+        optimizer_state.check_resumed(step.optimizer, exception[1])
 
 
 @patch.hook
@@ -121,13 +148,34 @@ def allow_foreach() -> None:
         getattr(importlib.import_module(name), "_foreach_supported_types", []).append(Sparse)
 
 
+@feature.wrap("torch.optim:Adagrad.__init__", patch.always)
+def start_sums(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """Keeps its sums at nnz numbers. It makes them with `full_like`, outside a step."""
+    with steps.entered(optimizer):
+        original(optimizer, *args, **kwargs)
+    if parameters := _sparse_parameters(optimizer):
+        optimizer_state.note_new_state(optimizer, parameters)
+
+
+@feature.wrap("torch.optim:Optimizer.__getstate__", lambda args: bool(_sparse_parameters(args[0])))
+def name_patterns(original: Callable[..., Any], optimizer: Optimizer) -> dict[str, Any]:
+    """Gives a pickle or a copy the state as a state dict has it."""
+    pickled = original(optimizer)
+    pickled["state"] = pickled["state"].copy()
+    pickled["state"].update(optimizer_state.packed_state(optimizer))
+    return pickled  # type: ignore[no-any-return]
+
+
 @feature.wrap("torch.optim:Optimizer.__setstate__", patch.always)
-def forget_on_load(
+def take_up_state(
     original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any
 ) -> None:
-    """Notes that state was loaded or copied. The public hook is per optimizer, and would have to
-    be registered before the load."""
+    """Puts state that was loaded or copied on its pattern. The public hook is per optimizer, and
+    would have to be registered before the load."""
     original(optimizer, *args, **kwargs)
-    if parameters := _sparse_parameters(optimizer):
-        for each in {optimizer, stateful(optimizer)}:
-            forget_patterns(each, parameters)
+    for each in {optimizer, stateful(optimizer)}:
+        if parameters := _sparse_parameters(each):
+            optimizer_state.note_new_state(each, parameters)
+        states = getattr(each, "state", {}).values()
+        if any(isinstance(state, dict) and saved_state.DIGEST in state for state in states):
+            optimizer_state.refuse_leftovers(each)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from sparsemod.integrations.pytorch.state_owners import owner_of
 from sparsemod.parameter.adoption import replacing_data, take_at_once
 from sparsemod.parameter.optimizer_state import claimed_state
+from sparsemod.parameter.saved_state import is_mark
 from sparsemod.pattern.caches import lasting
 from sparsemod.serialization.format1 import SUFFIXES
 from sparsemod.tensor import Sparse
@@ -76,6 +77,7 @@ class Refit:
         self._parts: dict[str, list[Tensor]] = {}
 
     def fit(self, state_dict: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+        _drop_unsaved_marks(state_dict, saved)
         tensors = dict(tensors_in(state_dict))
         sizes = {key: saved[key].size for key in tensors if hasattr(saved.get(key), "size")}
         for key in sorted(sizes):
@@ -94,7 +96,9 @@ class Refit:
         for key, size in sizes.items():
             tensor = tensors[key]
             is_resized = tensor.shape[:1] != size[:1] and tensor.dim() == len(size)
-            if is_resized and (tensor in states or _is_state_of_sparse(key, size, saved)):
+            if is_mark(key) or (
+                is_resized and (tensor in states or _is_state_of_sparse(key, size, saved))
+            ):
                 self._refit(tensor, size, tensor.dtype)
 
     def _refit(self, tensor: Tensor, size: Sequence[int], dtype: torch.dtype) -> None:
@@ -122,6 +126,15 @@ class Refit:
     def undo(self) -> None:
         for tensor, original in self._originals.items():
             _set(tensor, original)
+
+
+def _drop_unsaved_marks(tree: Any, saved: Mapping[str, Any], prefix: str = "") -> None:
+    """An optimizer's state that was saved without the digest of its pattern loads unchecked."""
+    for key, value in [*(tree.items() if isinstance(tree, Mapping) else enumerate(tree))]:
+        if isinstance(value, (Mapping, list)):
+            _drop_unsaved_marks(value, saved, f"{prefix}{key}.")
+        elif saved and is_mark(key) and f"{prefix}{key}" not in saved:
+            del tree[key]
 
 
 def _check_sizes(key: str, parts: list[Tensor], values: torch.Size, indices: torch.Size) -> None:

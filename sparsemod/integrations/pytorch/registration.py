@@ -1,16 +1,21 @@
-"""Registering a tensor as a parameter or buffer of a module."""
+"""Tensors that become the state of a module: a parameter, a buffer or a gradient."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 from sparsemod.integrations import patch
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.changes import note_replacement
+from sparsemod.tensor.containers import contains_sparse, instances
 from sparsemod.tensor.read_only import make_writable
+from sparsemod.tensor.sparse import describe
+
+feature = patch.Feature("Parameters and buffers", "torch.nn", ["torch.nn:Module.to"])
 
 
 def _on_registration(module: nn.Module, name: str, tensor: Any) -> None:
@@ -19,9 +24,44 @@ def _on_registration(module: nn.Module, name: str, tensor: Any) -> None:
         note_replacement(module._parameters.get(name, module._buffers.get(name)), tensor)
 
 
+def _on_buffer(module: nn.Module, name: str, tensor: Any) -> None:
+    _on_registration(module, name, tensor)
+    if isinstance(tensor, Sparse):
+        tensor._is_registered = True
+
+
 @patch.hook
 def register_hooks() -> None:
     """The registration hooks of modules: a transpose or a row that becomes a parameter or buffer
     is state, which loading and training write to. One that replaces another pattern is a change."""
-    hooks.register_module_buffer_registration_hook(_on_registration)
+    hooks.register_module_buffer_registration_hook(_on_buffer)
     hooks.register_module_parameter_registration_hook(_on_registration)
+
+
+def _has_sparse_buffers(arguments: Sequence[Any]) -> bool:
+    return contains_sparse(arguments[0]._buffers.values())
+
+
+@feature.wrap("torch.nn:Module._apply", _has_sparse_buffers)
+def keep_buffers(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Notes that a moved or cast buffer is still one. No registration hook sees it go in."""
+    result = original(module, *args, **kwargs)
+    for buffer in instances(Sparse, module._buffers):
+        buffer._is_registered = True
+    return result
+
+
+def _sets_sparse_gradient(arguments: Sequence[Any]) -> bool:
+    return arguments[1] == "grad" and isinstance(arguments[2], Sparse)
+
+
+@feature.wrap("torch.nn:Parameter.__setattr__", _sets_sparse_gradient)
+def set_dense_gradient(original: Any, dense: Tensor, name: str, gradient: Sparse) -> None:
+    """Gives a dense parameter the dense form of a sparse gradient. C++ compares its size with nnz,
+    and calls no operator that could trip."""
+    if gradient.shape != dense.shape:
+        raise RuntimeError(
+            f"The gradient of {describe(dense)} needs that shape, but got {describe(gradient)}. "
+            "For its stored numbers, assign its `values()`."
+        )
+    original(dense, name, gradient.to_dense())

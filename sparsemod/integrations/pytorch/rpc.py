@@ -21,6 +21,7 @@ from sparsemod.serialization import travel
 from sparsemod.serialization.pickling import attributes
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.containers import instances
+from sparsemod.tensor.gradients import for_python, pattern_of
 from sparsemod.tensor.read_only import DenseCopy
 from sparsemod.tensor.sparse import own, wrap
 from sparsemod.tensor.table import HANDLERS
@@ -125,6 +126,13 @@ def receive(
         tensor = own(values, pattern)
     vars(tensor).update(state)
     return tensor
+
+
+@feature.wrap("torch.distributed.autograd:get_gradients", patch.always)
+def as_matrices(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Gives the gradients of a distributed backward pass their patterns."""
+    found = original(*args, **kwargs)
+    return {tensor: for_python(values, pattern_of(tensor)) for tensor, values in found.items()}
 
 
 def call_builtin(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
