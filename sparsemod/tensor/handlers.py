@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from types import FunctionType, MethodWrapperType
+from types import MethodWrapperType
 from typing import Any, TypeVar
 
 import torch
@@ -94,5 +95,42 @@ def without_dispatch(func: Any) -> Handler:
 
     Unlike under `on_storage`, whatever it calls still sees matrices.
     """
-    namespace = {**func.__globals__, "has_torch_function": lambda arguments: False}
-    return FunctionType(func.__code__, namespace, None, func.__defaults__, func.__closure__)
+    redispatch = getattr(torch.overrides, "redispatch_function", _redispatch)
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        return redispatch(func, (), args, kwargs)
+
+    return handler
+
+
+# For each thread that is on its way to a check that it is to pass, the module of that check.
+_passing: dict[int, dict[str, Any]] = {}
+_passing_lock = threading.RLock()
+
+
+def _redispatch(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """``redispatch_function`` for the releases that lack it.
+
+    They have no switch for one check. So `_check` stands in for it in the module of `func`, from
+    here until `func` has asked, which it does before any work.
+    """
+    try:
+        with _passing_lock:
+            _passing[threading.get_ident()] = func.__globals__
+            func.__globals__["has_torch_function"] = _check
+        return func(*args, **kwargs)
+    finally:
+        _pass()
+
+
+def _check(arguments: Any) -> bool:
+    return not _pass() and torch.overrides.has_torch_function(arguments)
+
+
+def _pass() -> bool:
+    """Whether this thread was to pass a check. The last one to do so puts PyTorch's back."""
+    with _passing_lock:
+        module = _passing.pop(threading.get_ident(), None)
+        if module is not None and all(other is not module for other in _passing.values()):
+            module["has_torch_function"] = torch.overrides.has_torch_function
+    return module is not None
