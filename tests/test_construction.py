@@ -200,7 +200,7 @@ def test_no_caller_reaches_the_indices_that_kernels_read():
 def test_conversions_are_differentiable(matrix, conversion):
     W, weights = SparseParameter(matrix()), torch.randn_like(matrix())
     (getattr(W, conversion)().to_dense() * weights).sum().backward()
-    assert_close(W.grad, weights[matrix() != 0])
+    assert_close(W.grad.values(), weights[matrix() != 0])
 
 
 def test_gradients_flow_back_to_the_source():

@@ -113,7 +113,7 @@ def test_transformer_gives_the_same_outputs(training, stacked):
         sum(outputs)[..., 0].sum().backward()
         for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
             at = tuple(ours.indices()) if isinstance(ours, Sparse) else ...
-            assert_close(ours.grad, theirs.grad[at])
+            assert_close(ours.grad.values(), theirs.grad[at])
 
 
 @pytest.mark.parametrize("key_size", [8, 6])

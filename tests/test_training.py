@@ -104,7 +104,7 @@ def test_gradient_clipping(matrix, foreach):
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=foreach))
         nn.utils.clip_grad_value_(model.parameters(), 0.1, foreach=foreach)
     assert_close(*norms)
-    assert_close(models[0].W.grad, models[1].W.grad[matrix() != 0])
+    assert_close(models[0].W.grad.values(), models[1].W.grad[matrix() != 0])
 
 
 def test_grad_scaler_steps_and_skips():
@@ -151,7 +151,7 @@ def test_activation_checkpointing(matrix, reentrant, as_argument):
         x = torch.ones(2, model.W.shape[1], dtype=torch.float64, requires_grad=True)
         call = (lambda W, x: (x @ W.T).sin(), model.W * 2, x) if as_argument else (model, x)
         checkpoint(*call, use_reentrant=reentrant).sum().backward()
-    assert_close(models[0].W.grad, models[1].W.grad[matrix() != 0])
+    assert_close(models[0].W.grad.values(), models[1].W.grad[matrix() != 0])
 
 
 @ring_and_other
@@ -203,4 +203,4 @@ def test_caches_made_under_inference_mode_serve_training():
     for each in (model, reference):
         train(each, optim.SGD(each.parameters(), 0.1), 2)
         (each.W.t() @ each.bias).sum().backward()
-    assert_close(model.W.grad, reference.W.grad[scattered() != 0])
+    assert_close(model.W.grad.values(), reference.W.grad[scattered() != 0])

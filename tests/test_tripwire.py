@@ -134,7 +134,7 @@ def test_base_class_cannot_be_forced_on_it():
 def test_gradient_flows_through_a_cast():
     W = SparseParameter(ring())
     (torch.as_tensor(W, dtype=torch.float32) @ X.float()).sum().backward()
-    assert_close(W.grad, X.sum(1).roll(-1), atol=1e-6, rtol=0)
+    assert_close(W.grad.values(), X.sum(1).roll(-1), atol=1e-6, rtol=0)
 
 
 def test_alias_of_a_transpose_stays_read_only():

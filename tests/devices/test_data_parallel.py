@@ -108,7 +108,7 @@ def test_sparse_input_is_split_and_output_joined_as_a_matrix(devices, ids):
     assert_holds(result, (A @ B).detach())
     result.to_dense().square().sum().backward()
     (A @ B).square().sum().backward()
-    assert_close(parameter.grad.cpu(), A.grad[A != 0])
+    assert_close(parameter.grad.cpu().values(), A.grad[A != 0])
 
 
 def test_what_cannot_be_split_is_refused(devices, ids):

@@ -121,7 +121,7 @@ def test_mismatch_warns_once_and_is_right(devices, operation, sparse_on_cpu):
     expected = operation(dense, x)
     assert_close(densify(actual).cpu(), expected)
     (densify(actual).sum().cpu() + expected.sum()).backward()
-    assert_close(W.grad, dense.grad[ring() != 0].to(here))
+    assert_close(W.grad.values(), dense.grad[ring() != 0].to(here))
 
 
 def test_mismatch_can_be_made_an_error(devices):
@@ -159,6 +159,6 @@ def test_ddp_over_nccl(devices, monkeypatch):
         model = nn.parallel.DistributedDataParallel(Layer(SparseParameter(ring())).to(devices[0]))
         x, reference = torch.randn(3, 5, dtype=torch.float64), Layer(nn.Parameter(ring()))
         (model(x.to(devices[0])).sum().cpu() + reference(x).sum()).backward()
-        assert_close(model.module.W.grad.cpu(), reference.W.grad[ring() != 0])
+        assert_close(model.module.W.grad.cpu().values(), reference.W.grad[ring() != 0])
     finally:
         dist.destroy_process_group()

@@ -73,7 +73,7 @@ def test_fsdp_leaves_an_ignored_sparse_parameter(api):
     output.sum().backward()
     reference(x).sum().backward()
     assert_close(output, reference(x))
-    assert_close(W.grad, reference.W.grad[ring() != 0])
+    assert_close(W.grad.values(), reference.W.grad[ring() != 0])
 
 
 @on_ranks(2)

@@ -219,7 +219,7 @@ def test_no_sync_accumulates():
     ddp(my_part(batch(1, 5))).mean().backward()
     for number in range(2):
         reference(batch(number, 5)).mean().backward()
-    assert_close(ddp.module.W.grad, reference.W.grad[ring() != 0])
+    assert_close(ddp.module.W.grad.values(), reference.W.grad[ring() != 0])
 
 
 @on_ranks(2)

@@ -56,7 +56,7 @@ def test_equals_the_masked_dense_model():
     model(x.chunk(2)[dist.get_rank()]).square().mean().backward()
     dense(x).square().mean().backward()
     assert isinstance(model.W, SparseParameter) and model.W.shape == (5, 5)
-    assert_close(model.W.grad.full_tensor(), dense.W.grad[ring() != 0])
+    assert_close(model.W.grad.full_tensor().values(), dense.W.grad[ring() != 0])
 
 
 @on_ranks(2)
@@ -113,7 +113,7 @@ def test_mixed_precision():
     x, dense = torch.randn(4, 5), Layer(masked(ring().float()))
     model(x).float().sum().backward(), dense(x).sum().backward()
     assert seen == [torch.bfloat16]
-    assert_close(model.W.grad.full_tensor(), dense.W.grad[ring() != 0], atol=0.05, rtol=0.05)
+    assert_close(model.W.grad.full_tensor().values(), dense.W.grad[ring() != 0], atol=0.05, rtol=0.05)
 
 
 @pytest.mark.parametrize("how", ["plain", "recomputed", "compiled"])

@@ -79,7 +79,7 @@ def test_hook_keeps_the_matrix():
     ours, theirs = SparseParameter(ring()), ring().requires_grad_()
     torch.compile(program, backend="aot_eager")(ours).backward()
     program(theirs).backward()
-    assert_close(ours.grad, theirs.grad[ring() != 0])
+    assert_close(ours.grad.values(), theirs.grad[ring() != 0])
 
 
 class Scaled(Layer):

@@ -101,7 +101,7 @@ def test_layers_and_tied_weights_decompose_and_train():
     module = reopened(program).module()
     assert_close((module(x), sparse(x)), (dense(x), dense(x)))
     (module(x) + dense(x)).sum().backward()
-    assert_close(module.conv.weight.grad, dense.conv.weight.grad[dense.conv.weight != 0])
+    assert_close(module.conv.weight.grad.values(), dense.conv.weight.grad[dense.conv.weight != 0])
 
 
 def test_program_opens_in_another_process(tmp_path):

@@ -184,7 +184,7 @@ def product_with_gradient(gradient_of):
 def test_custom_function_returns_the_gradient_in_any_form(form, factor):
     W = SparseParameter(ring())
     product_with_gradient(form)(W * factor if factor else W, X).sin().sum().backward()
-    assert_close(W.grad, grad(lambda W: loss(W * (factor or 1), X))(ring())[STORED])
+    assert_close(W.grad.values(), grad(lambda W: loss(W * (factor or 1), X))(ring())[STORED])
 
 
 @pytest.mark.parametrize("form", [lambda dense, W: dense[:2], lambda dense, W: W.detach().t()])

@@ -117,4 +117,4 @@ def test_way_back_is_differentiable(ts):
     assert isinstance(converted, ts.SparseTensor) and not isinstance(W, ts.SparseTensor)
     assert_holds(Sparse(converted), ring())
     (converted @ ring()).sum().backward()
-    assert_close(W.grad, ring().sum(1).roll(-1))
+    assert_close(W.grad.values(), ring().sum(1).roll(-1))

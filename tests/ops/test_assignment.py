@@ -68,7 +68,7 @@ def test_gradients_reach_the_value_and_the_other_entries():
     changed[1, 2] = value
     (changed * changed).sum().backward()
     assert value.grad == 6
-    assert_close(W.grad, (8 * W.values().detach()).index_fill(0, torch.tensor(1), 0))
+    assert_close(W.grad.values(), (8 * W.values().detach()).index_fill(0, torch.tensor(1), 0))
 
 
 def test_what_raises():

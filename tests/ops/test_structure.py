@@ -70,7 +70,7 @@ def test_large_matrix_is_never_densified():
     A = degree[:, None] * (W + W.t()) / degree[None, :]
     result = torch.sparse.softmax(torch.cat([A @ A, A])[::3, [0, size - 1]], 1)
     (result.sum() + W.to_sparse_csr().values().sum() + W.amax(0).sum()).backward()
-    assert_close(W.grad, torch.tensor([2.0, 2.0]))
+    assert_close(W.grad.values(), torch.tensor([2.0, 2.0]))
 
 
 @each_matrix
