@@ -91,7 +91,8 @@ def _ddp_step(model: nn.Module) -> Call:
     )
     ddp = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(ddp.parameters(), lr=1e-3)
-    scale = torch.ones(next(model.parameters()).numel())
+    weight = next(model.parameters())
+    scale = torch.ones(weight.nnz() if isinstance(weight, SparseParameter) else len(weight))
 
     def step() -> None:
         optimizer.zero_grad()

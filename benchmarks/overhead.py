@@ -39,7 +39,7 @@ def microseconds() -> dict[str, tuple[float, float]]:
 
 def _adam_step(parameters: list[nn.Parameter]) -> Call:
     for parameter in parameters:
-        parameter.grad = torch.randn(parameter.numel())
+        parameter.grad = torch.randn(parameter.shape)
     return torch.optim.Adam(parameters, foreach=True).step
 
 

@@ -47,9 +47,10 @@ FAMILIES = {
     ),
     "elementwise": (
         "Elementwise",
-        "Clamps, powers, thresholds and comparisons take the arguments that keep zero at zero. "
-        "Comparisons, extremes, clamps, `lerp` and logic also take tensors: they are sparse "
-        "between sparse ones, and dense beside a dense one of the whole shape.",
+        "Clamps, powers and thresholds take the arguments that keep zero at zero. Comparisons and "
+        "other masks are dense if they are true at a zero. Comparisons, extremes, clamps, `lerp` "
+        "and logic also take tensors: they are sparse between sparse ones, and dense beside a "
+        "dense one of the whole shape.",
     ),
     "masking": (
         "Conditions",
@@ -65,7 +66,8 @@ FAMILIES = {
     ),
     "ranking": (
         "Extremes",
-        "Absent zeros take part. Results are as for reductions; those of `topk` are always dense.",
+        "Absent zeros take part. Results are as for reductions; those of `topk` are always dense. "
+        "As for dense tensors, it is open which of several equal elements `topk` picks.",
     ),
     "losses": (
         "Losses",
@@ -86,35 +88,38 @@ FAMILIES = {
     ),
     "shapes": (
         "Shapes",
-        "For any number of dimensions. Results are read-only. `view(-1)`, `reshape(-1)` and "
-        "`flatten()` see [the storage](#storage); with any other sizes they mean the whole tensor.",
+        "For any number of dimensions. Results are read-only.",
     ),
     "joining": (
         "Joining and repeating",
-        "All are sparse. Only `block_diag` takes dense tensors beside sparse ones. A `DataLoader` "
-        "stacks sparse samples by default.",
+        "All are sparse, except `cat` and `stack` with a dense tensor. A `DataLoader` stacks sparse "
+        "samples by default.",
     ),
     "structure": ("Structure", "`pad` pads with zeros."),
     "compare": ("Comparison", "`torch.testing.assert_close` works too."),
-    "inplace": ("In place", "These act on the stored values, and `nn.init` does so through them."),
-    "foreach": ("Lists and fused optimizers", ""),
-    "movement": ("Moves, copies and conversions", "Indices follow the values, and are never cast."),
-    "metadata": ("Attributes", "These describe the matrix."),
-    "storage": (
-        "Storage",
-        "These see the vector of stored values, because optimizers need that. So do `view(-1)`, "
-        "`reshape(-1)` and `flatten()`.",
+    "inplace": (
+        "In place",
+        "On a parameter, a buffer or a gradient, these act as under a mask, and `nn.init` does so "
+        "through them. On any other tensor they raise if they would fill in zeros.",
     ),
-    "gradients": ("Autograd", "A gradient is a plain tensor aligned with `values()`."),
+    "foreach": ("Lists and fused optimizers", ""),
+    "movement": (
+        "Moves, copies and conversions",
+        "Indices follow the values, and are never cast. `zeros_like` and `empty_like` keep the "
+        "pattern; the `*_like` functions that fill in zeros are dense.",
+    ),
+    "metadata": ("Attributes", "These describe the matrix."),
+    "storage": ("Raw memory", "These are about the memory of the stored values."),
+    "gradients": ("Autograd", "A gradient is a sparse tensor with the pattern of its tensor."),
     "collectives": ("Collectives", "They move the values, after comparing the ranks' patterns."),
 }
 
 # Their handlers exist only to explain a refusal.
 REFUSED = {
-    *pointwise.ZERO_FILLING,
+    *({*pointwise.ZERO_FILLING} - {*pointwise.PREDICATES}),
     *(f"_foreach_{name}" for name in pointwise.ZERO_FILLING),
     *collectives.POINT_TO_POINT,
-    *"hardsigmoid log_sigmoid softplus stride ones_like".split(),
+    *"hardsigmoid log_sigmoid softplus stride".split(),
 }
 
 

@@ -231,3 +231,12 @@ def test_values_from_the_storage_share_the_history_of_a_later_write():
     values = W.storage.value()
     W.mul_(scale)
     assert torch.autograd.grad(values.sum() + W.sum(), scale)[0] == 2 * ring().sum()
+
+
+@pytest.mark.parametrize("load", [assign, swap, lambda a, b: a.load_state_dict(b.state_dict())])
+def test_loading_while_the_last_loss_is_held(load):
+    model, other = (Layer(SparseParameter(each)) for each in (ring(), ring() + ring(shift=2)))
+    (loss := model(X).sum()).backward()
+    load(model, other)
+    assert_holds(model.W, ring() + ring(shift=2))
+    assert loss.grad_fn is not None

@@ -1,5 +1,6 @@
 """A short use of each piece of PyTorch that has wraps, for `drift`."""
 
+import copy
 import functools
 import importlib
 import os
@@ -14,7 +15,7 @@ from torch.distributed import rpc
 from torch.utils.checkpoint import checkpoint
 
 from sparsemod import SparseBuffer, SparseParameter
-from tests.helpers import Layer, densify, ring
+from tests.helpers import Layer, densify, holder, ring
 
 X = torch.arange(25.0, dtype=torch.float64).sin().view(5, 5)
 
@@ -52,6 +53,49 @@ def optimizers(sparse):
     optimizer = torch.optim.SGD([W], 1.0)
     optimizer.load_state_dict(optimizer.state_dict())
     yield lambda: W, ring()
+    for kind in (torch.optim.Adagrad, torch.optim.Adafactor):
+        yield functools.partial(resumed, sparse, kind), resumed(False, kind) * (ring() != 0)
+
+
+def resumed(sparse, kind):
+    W = parameter(sparse)
+    W, optimizer = copy.deepcopy((W, kind([W])))
+    W.grad = ring()
+    optimizer.step()
+    return W
+
+
+def registration(sparse):
+    buffer = holder(W=(SparseBuffer if sparse else nn.Buffer)(ring().float())).double().W
+    yield lambda: buffer.add_(1) * (ring() != 0), ring() + (ring() != 0)
+
+
+def module_hooks(sparse):
+    module, seen = nn.Identity(), []
+    module.register_full_backward_hook(lambda _, of_inputs, of_outputs: seen.extend(of_outputs))
+    yield lambda: (module(parameter(sparse)) * ring()).sum().backward() or seen[0], ring()
+
+
+def zero_redundancy(sparse, overlap=False):
+    join_group()
+    module = importlib.import_module("torch.distributed.optim")
+    ddp = nn.parallel.DistributedDataParallel(Weighted(parameter(sparse, 5 * ring())))
+    options = {"overlap_with_ddp" if overlap else "parameters_as_bucket_view": True}
+    zero = module.ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, lr=1.0, **options)
+    if overlap:
+        hooks = importlib.import_module("torch.distributed.algorithms.ddp_comm_hooks.ddp_zero_hook")
+        average = dist.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook
+        ddp.register_comm_hook(None, hooks.hook_with_zero_step_interleaved(average, ddp, zero))
+    for _ in range(4):  # In DDP's hook, the first two passes only prepare.
+        zero.zero_grad() if not overlap else ddp.zero_grad()
+        ddp(ring()).backward()
+        overlap or zero.step()
+    yield lambda: ddp.module.W, ring() * (3 if overlap else 1)
+
+
+class Weighted(Layer):
+    def forward(self, x):
+        return (self.W * x).sum() + 0 * self.bias.sum()
 
 
 def initializers(sparse):
@@ -61,8 +105,8 @@ def initializers(sparse):
 
 def transforms(sparse):
     W = parameter(sparse)
-    gradient, stored = torch.func.grad(loss), ... if sparse else ring() != 0
-    yield lambda: gradient(W, X)[stored], (torch.cos(ring() @ X) @ X.T)[ring() != 0]
+    gradient = torch.cos(ring() @ X) @ X.T
+    yield lambda: torch.func.grad(loss)(W, X), gradient * (ring() != 0) if sparse else gradient
     yield lambda: torch.func.functional_call(Layer(W), {"W": W}, (X,)), Layer(ring())(X)
     yield lambda: torch.vmap(torch.mv, (None, 0))(W, X), X @ ring().T
     yield lambda: torch.vmap(torch.mul, (None, 0))(W, X[0]), ring() * X[0, :, None, None]
@@ -82,7 +126,7 @@ def custom_functions(sparse):
 
     W = parameter(sparse)
     Product.apply(W).backward(X)
-    yield lambda: W.grad if sparse else W.grad[ring() != 0], (X @ X.T)[ring() != 0]
+    yield lambda: W.grad, X @ X.T * (ring() != 0) if sparse else X @ X.T
 
 
 def torchscript(sparse):
@@ -222,6 +266,10 @@ USES = {
     "DTensor": dtensor,
     "State dicts": state_dicts,
     "Optimizers": optimizers,
+    "Parameters and buffers": registration,
+    "Backward hooks of modules": module_hooks,
+    "ZeRO": zero_redundancy,
+    "ZeRO inside DDP's hook": functools.partial(zero_redundancy, overlap=True),
     "nn.init": initializers,
     "torch.func": transforms,
     "Custom autograd functions": custom_functions,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeGuard
@@ -59,13 +60,16 @@ def _shards() -> Any:
 def load(original: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Adopts the checkpoint's pattern. The public hook would load into the wrong module after
     `copy.copy`."""
-    # As the last hook, so that it sees the keys that the user's hooks have renamed.
-    with module._register_load_state_dict_pre_hook(functools.partial(_load_sparse, module)):
-        return original(module, *args, **kwargs)
+    with contextlib.ExitStack() as afterwards:
+        # As the last hook, so that it sees the keys that the user's hooks have renamed.
+        hook = functools.partial(_load_sparse, module, afterwards)
+        afterwards.enter_context(module._register_load_state_dict_pre_hook(hook))
+        original(module, *args, **kwargs)
 
 
 def _load_sparse(
     module: nn.Module,
+    afterwards: contextlib.ExitStack,
     state_dict: dict[str, Any],
     prefix: str,
     metadata: dict[str, Any],
@@ -74,7 +78,7 @@ def _load_sparse(
     unexpected_keys: list[str],
     errors: list[str],
 ) -> None:
-    """Load each sparse tensor, and leave PyTorch the result to copy onto itself or to assign."""
+    """Load each sparse tensor. PyTorch gets to see only those that it has to assign."""
     assign = metadata.get("assign_to_params_buffers", False)
     for name, tensor in _persistent(module):
         key = prefix + name
@@ -89,8 +93,16 @@ def _load_sparse(
             except (ValueError, TypeError, RuntimeError) as error:
                 errors.append(f'While loading the sparse tensor named "{key}": {error}')
                 state_dict[key] = tensor
+            # Under the swap-tensors flag, PyTorch would refuse one that an old graph still holds.
+            if state_dict[key] is tensor:
+                afterwards.callback(state_dict.update, {key: state_dict.pop(key)})
+                afterwards.callback(_unlist, missing_keys, key)
         for suffix in format1.ALL_SUFFIXES:
             state_dict.pop(f"{key}.{suffix}", None)
+
+
+def _unlist(keys: list[str], key: str) -> None:
+    keys[:] = [each for each in keys if each != key]
 
 
 def _take_masked(state_dict: dict[str, Any], key: str, tensor: Sparse) -> None:
