@@ -363,7 +363,7 @@ def test_the_adjoint_of_an_ode():
 
     models = Field(SparseParameter(ring())), Field(nn.Parameter(ring()))
     for model in models:
-        odeint(model, X, torch.tensor([0.0, 1]).double())[1].sum().backward()
+        odeint(model, X, torch.tensor([0.0, 1]).double(), method="rk4")[1].sum().backward()
     assert_is_gradient(models[0].W.grad, models[1].W.grad)
 
 

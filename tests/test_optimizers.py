@@ -1,6 +1,7 @@
 """Any optimizer steps as on the masked dense model, and its state follows the model."""
 
 import copy
+import functools
 import io
 import pickle
 from pathlib import Path
@@ -132,7 +133,8 @@ def test_the_optimizers_of_pytorch_optimizer_agree_or_raise():
 @pytest.mark.parametrize(
     "make",
     [
-        optimizers.Normalized,
+        optimizers.Belief,
+        optim.Adafactor,
         lambda parameters: optim.Adagrad(parameters, initial_accumulator_value=0.1),
         lambda parameters: optim.AdamW(parameters, fused=True),
     ],
@@ -143,7 +145,8 @@ def test_a_matrix_too_large_to_be_dense_trains(make):
     (W @ torch.ones(10**6)).sum().backward()
     optimizer.step()
     assert (W.values() < torch.tensor([1.0, 2, 3])).all()
-    assert max(each.untyped_storage().nbytes() for each in optimizer.state[W].values()) == 12
+    sizes = [each.untyped_storage().nbytes() for each in optimizer.state[W].values()]
+    assert max(sizes) == (4 * 10**6 if make is optim.Adafactor else 12)
 
 
 def test_what_would_need_that_matrix_dense_raises():
@@ -178,7 +181,7 @@ def test_a_closure_and_the_hooks_get_matrices(kind):
 def test_a_step_that_raises_has_ended():
     class Failing(optimizers.Momentum):
         def update(self, p, gradient, state):
-            p.add_(1)
+            p.add_(2)
             raise KeyboardInterrupt
 
     model = Layer(SparseParameter(ring()))
@@ -356,18 +359,62 @@ def test_entries_that_survive_keep_their_gradient(change):
     assert model.W.grad.count_nonzero() < before.count_nonzero()
 
 
-def test_pruning_in_the_closure_of_a_dense_model():
-    model = Layer(nn.Parameter(scattered(density=2)))
-    optimizer, reference = optim.Adam(model.parameters(), 0.1), copy.deepcopy(model)
+def prune_twice(model, optimizer):
+    for sparsity in (0.3, 0.5):
+        prune_(model, sparsity, filter=lambda *_: True, optimizer=optimizer)
 
-    def closure():
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        optim.Adam,
+        lambda each, lr: optim.SGD(each, lr, momentum=0.9),
+        lambda each, lr: optim.AdamW(each, lr, fused=True),
+        optimizers.Momentum,
+        optim.Adafactor,
+    ],
+)
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+@pytest.mark.parametrize("where", ["closure", "hook before", "hook after"])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_pruning_during_a_step(kind, earlier_steps, where, is_sparse):
+    """The twin prunes at the same point, but outside the step."""
+    twins = []
+    for is_inside in (True, False):
+        model = Layer((SparseParameter if is_sparse else nn.Parameter)(scattered(density=2)))
+        train(model, optimizer := kind(model.parameters(), lr=0.1), earlier_steps)
         model(scattered(seed=1)).sum().backward()
-        prune_(model, 0.5, filter=lambda *_: True, optimizer=optimizer)
+        change = functools.partial(prune_twice, model, optimizer)
+        if not is_inside:
+            for call in (change, optimizer.step)[:: -1 if where == "hook after" else 1]:
+                call()
+        elif where == "closure":
+            optimizer.step(change)
+        else:
+            when = "pre" if where == "hook before" else "post"
+            with getattr(optimizer, f"register_step_{when}_hook")(lambda *_, call=change: call()):
+                optimizer.step()
+        with pytest.raises(NotImplementedError, match="zeros"):
+            model.W + 1
+        train(model, optimizer, 2)
+        twins.append((model.W.to_dense(), optimizer.state_dict()["state"]))
+    assert_close(*twins)
 
-    optimizer.step(closure)
-    reference(scattered(seed=1)).sum().backward()
-    optim.Adam(reference.parameters(), 0.1).step()
-    assert_close(model.W.to_dense(), reference.W * (model.W != 0).to_dense())
+
+def test_rewiring_in_a_hook_before_the_step():
+    twins = []
+    for is_inside in (True, False):
+        model = Layer(SparseParameter(ring()))
+        train(model, optimizer := optim.Adam(model.parameters(), 0.1))
+
+        def change(*_, model=model, optimizer=optimizer):
+            torch.manual_seed(0)
+            rewire_(model, 0.4, optimizer=optimizer)
+
+        optimizer.register_step_pre_hook(change) if is_inside else change()
+        optimizer.step()
+        twins.append(model.W.to_dense())
+    assert_close(*twins)
 
 
 @pytest.mark.parametrize("kind", [optim.Adam, optimizers.Normalized])

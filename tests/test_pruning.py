@@ -12,9 +12,10 @@ from sparsemod import (
     compact_state_dict,
     dense_state_dict,
     densify,
+    prune_,
     sparsify,
 )
-from sparsemod.pruning import convert, convertible
+from sparsemod.pruning.conversion import convertible
 from tests.distributed.launch import ON_LOOPBACK
 from tests.helpers import assert_holds, holder, ring, run_python
 
@@ -192,18 +193,36 @@ def test_layer_that_starts_at_zero_stays_dense():
     assert type(sparsify(layer).weight) is nn.Parameter
 
 
-def test_convert_takes_just_the_entries_of_each_mask():
+def test_a_tied_weight_is_converted_once_and_a_refusal_converts_nothing():
     model = holder(mlp=mlp(), table=nn.Embedding(5, 5), norm=nn.LayerNorm(5), rnn=nn.GRUCell(2, 2))
     model.table.weight = model.mlp[0].weight
     weights = convertible(model)
     assert list(weights) == ["mlp.0.weight", "mlp.2.weight", "rnn.weight_ih", "rnn.weight_hh"]
     old = weights["mlp.0.weight"]
-    with pytest.raises(ValueError, match="norm.weight.*a vector"):
-        convert(model, {old: ring() != 0, model.norm.weight: torch.ones(5)})
+    model.volume, before = nn.Conv3d(2, 2, 2), old.detach().clone()
+    with pytest.raises(ValueError, match="volume.weight.*cannot be sparse"):
+        prune_(model, 0.8, filter=lambda *_: True)
     assert not sparse_names(model)
-    new = convert(model, {old: ring() != 0})[old]
-    assert new is model.table.weight is convertible(model)["mlp.0.weight"]
-    assert_holds(new, old.detach() * (ring() != 0))
+    prune_(model, 0.8)
+    assert old is model.table.weight is convertible(model)["mlp.0.weight"]
+    assert_holds(old, before * (before.abs() >= before.abs().flatten().topk(5).values[-1]))
+
+
+def test_a_model_that_was_built_in_inference_mode():
+    with torch.inference_mode():
+        model, x = prune_(mlp(), 0.6), ring()
+        assert model[0].weight.nnz() == 10
+        assert_close(model(x), densify(model)(x))
+
+
+@pytest.mark.parametrize("convert", [lambda lstm: prune_(lstm, 0.9), sparsify])
+def test_a_recurrent_layer_lets_go_of_its_one_buffer(convert):
+    """On CUDA, all its parameters are views of that."""
+    lstm = nn.LSTM(64, 64)
+    flat = nn.utils.parameters_to_vector(lstm.parameters()).detach()
+    nn.utils.vector_to_parameters(flat.mul_(torch.arange(len(flat)) % 10 == 0), lstm.parameters())
+    state = convert(lstm).state_dict()
+    assert max(each.untyped_storage().nbytes() for each in state.values()) < flat.nbytes / 4
 
 
 def test_densify_is_the_inverse():

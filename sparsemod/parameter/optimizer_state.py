@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from sparsemod.pattern import Pattern
 from sparsemod.pattern.caches import lasting
 from sparsemod.tensor import Sparse, steps
 from sparsemod.tensor.operands import sample
-from sparsemod.tensor.sparse import describe, is_plain, own
+from sparsemod.tensor.sparse import SPARSE_TYPES, describe, is_plain, own
 
 # L-BFGS is not elementwise, but it takes only sums over all elements, to which zeros add nothing.
 _ON_VALUES = "Adadelta Adagrad Adam AdamW Adamax ASGD LBFGS NAdam RAdam RMSprop Rprop SGD".split()
@@ -68,6 +68,13 @@ def stateful(optimizer: Any) -> Optimizer:
         if isinstance(inner := getattr(optimizer, name, None), Optimizer):
             return stateful(inner)
     return optimizer  # type: ignore[no-any-return]
+
+
+def sparse_parameters(optimizer: Optimizer) -> list[Sparse]:
+    groups = [group["params"] for group in getattr(optimizer, "param_groups", ())]
+    # Looking into an iterator would use it up. Those of its parameters that have state are there.
+    known = [each if isinstance(each, Collection) else optimizer.state for each in groups]
+    return [each for parameters in known for each in parameters if type(each) in SPARSE_TYPES]  # type: ignore[misc]
 
 
 def group_of(optimizer: Optimizer, W: Tensor) -> dict[str, Any] | None:
@@ -138,8 +145,10 @@ def check_state(optimizer: Optimizer, parameter: Sparse) -> None:
     if _pattern_fits(optimizer, parameter):
         if not steps_on_values(type(optimizer)):
             saved_state.migrate(optimizer, state, parameter)
-        elif not parameter._rewirings:  # It is from before `sparsify`, which takes no optimizer.
-            state.update(_at_entries(optimizer, parameter, parameter._pattern))
+        else:
+            saved_state.unpack(state, parameter._pattern, as_matrices=False)
+            if not parameter._rewirings:  # It is from before `sparsify`, which takes no optimizer.
+                state.update(_at_entries(optimizer, parameter, parameter._pattern))
         if _sizes_fit(optimizer, state, parameter._pattern):
             return
     raise PatternMismatchError(
@@ -147,6 +156,13 @@ def check_state(optimizer: Optimizer, parameter: Sparse) -> None:
         f"{describe(parameter)}. After loading a checkpoint, load the optimizer's own state "
         "too; when pruning or rewiring, pass `optimizer=`; or make a new optimizer."
     )
+
+
+def as_matrices(optimizer: Optimizer, parameters: list[Sparse]) -> None:
+    """For one step of an elementwise optimizer on the matrices. `check_state` undoes it."""
+    for parameter in parameters if steps_on_values(type(optimizer)) else ():
+        with lasting():
+            saved_state.unpack(optimizer.state[parameter], parameter._pattern, as_matrices=True)
 
 
 def _sizes_fit(optimizer: Optimizer, state: dict[str, Any], pattern: Pattern) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sparsemod.errors import warn_caller
 from sparsemod.parameter.adoption import note_replaced
 from sparsemod.parameter.optimizer_state import following_to_dense
+from sparsemod.parameter.running_steps import converting
 from sparsemod.pattern.caches import lasting
 from sparsemod.pattern.core import compact
 from sparsemod.pruning import stock_layers
@@ -34,6 +35,7 @@ M = TypeVar("M", bound=nn.Module)
 Filter = Callable[[str, Tensor], bool]
 
 
+@converting()
 def sparsify(
     model: M,
     *,

@@ -18,6 +18,7 @@ from sparsemod.parameter.optimizer_state import (
     following_to_sparse,
     stateful,
 )
+from sparsemod.parameter.running_steps import converting
 from sparsemod.pattern.caches import lasting
 from sparsemod.pruning.conversion import convertible, sparse_forms
 from sparsemod.pruning.uses import Use, find_uses, is_under_fsdp, refuse_step_in_backward, turn_into
@@ -29,6 +30,7 @@ from sparsemod.tensor.sparse import is_dtensor
 M = TypeVar("M", bound=nn.Module)
 
 
+@converting()
 def prune_(
     model: M,
     sparsity: float,

@@ -16,8 +16,10 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -57,6 +59,7 @@ _SETTERS = (Tensor.data.__set__, Tensor.grad.__set__)  # type: ignore[attr-defin
 @dataclass
 class Step:
     optimizer: Any
+    frame: FrameType | None = None  # Of a step that was entered late, whose end may go unseen.
     is_suspended: bool = False  # While it serves a call through the usual handlers.
     unmasked: list[Sparse] = field(default_factory=list)
 
@@ -68,11 +71,17 @@ class Step:
 def current() -> Step | None:
     """The innermost step of this thread."""
     steps = STEPS.get(threading.get_ident())
-    return steps[-1] if steps else None
+    if not steps:
+        return None
+    frame = steps[-1].frame
+    if frame is not None and all(each is not frame for each, _ in traceback.walk_stack(None)):
+        leave()
+        return current()
+    return steps[-1]  # type: ignore[no-any-return]
 
 
-def enter(optimizer: Any) -> None:
-    STEPS.setdefault(threading.get_ident(), []).append(Step(optimizer))
+def enter(optimizer: Any, frame: FrameType | None = None) -> None:
+    STEPS.setdefault(threading.get_ident(), []).append(Step(optimizer, frame))
 
 
 def leave() -> Step:

@@ -19,7 +19,7 @@ from sparsemod import (
     set_pattern_,
     sparsify,
 )
-from sparsemod.pruning import convertible
+from sparsemod.pruning.conversion import convertible
 from tests.helpers import ring, run_python
 
 transformers = pytest.importorskip("transformers")

@@ -7,23 +7,26 @@ see Note [Inside an optimizer's step].
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sparsemod.integrations import patch
 from sparsemod.integrations.pytorch import zero
 from sparsemod.parameter import optimizer_state, saved_state
-from sparsemod.parameter.optimizer_state import check_and_claim, stateful, steps_on_values
+from sparsemod.parameter.optimizer_state import (
+    check_and_claim,
+    sparse_parameters,
+    stateful,
+    steps_on_values,
+)
+from sparsemod.parameter.running_steps import HOOK
 from sparsemod.tensor import Sparse, steps
-from sparsemod.tensor.sparse import SPARSE_TYPES, stored_gradient
+from sparsemod.tensor.sparse import stored_gradient
 from sparsemod.tensor.table import STEPS
 from sparsemod.tensor.tracing import uncompiled
 
@@ -32,13 +35,6 @@ feature = patch.Feature(
     "torch.optim",
     ["torch.optim:Optimizer.load_state_dict", "torch.optim:Optimizer.zero_grad"],
 )
-
-
-def _sparse_parameters(optimizer: Optimizer) -> list[Sparse]:
-    groups = [group["params"] for group in getattr(optimizer, "param_groups", ())]
-    # Looking into an iterator would use it up. Those of its parameters that have state are there.
-    known = [each if isinstance(each, Collection) else optimizer.state for each in groups]
-    return [each for parameters in known for each in parameters if type(each) in SPARSE_TYPES]  # type: ignore[misc]
 
 
 class _SharedState(dict[Tensor, Any]):
@@ -73,22 +69,34 @@ def _show_values(stand_in: Any, optimizer: Optimizer, parameters: list[Sparse]) 
         stand_in._params = groups[0]["params"]
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    if parameters := _sparse_parameters(optimizer):
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    if sparse_parameters(optimizer):
         if torch.compiler.is_dynamo_compiling():
             torch._dynamo.graph_break()
-        return _begin(optimizer, parameters, args, kwargs)
-    return None
+        _attach(before, after)
+    elif HOOK in before:
+        del before[HOOK], after[HOOK]
 
 
 @uncompiled
-def _begin(optimizer: Optimizer, parameters: list[Sparse], args: Any, kwargs: Any) -> Any:
+def _attach(before: Any, after: Any) -> None:
+    """Next to the step itself, so that the user's hooks run outside it, and may prune."""
+    before[HOOK], after[HOOK] = _begin, _end
+    before.move_to_end(HOOK)
+    after.move_to_end(HOOK, last=False)
+
+
+@uncompiled
+def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break()
     is_zero = zero.is_zero_redundancy(optimizer)
     stepped = object.__new__(type(optimizer)) if steps_on_values(type(optimizer)) else optimizer
 
     def prepare() -> None:
         # A closure may have pruned: Lightning's is the whole training step.
-        present = _sparse_parameters(optimizer)
+        present = sparse_parameters(optimizer)
         with steps.outside():
             (zero.check if is_zero else check_and_claim)(optimizer, present)
             if stepped is not optimizer:
@@ -111,18 +119,18 @@ def _begin(optimizer: Optimizer, parameters: list[Sparse], args: Any, kwargs: An
     return (stepped, *args[1:]), kwargs
 
 
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+@uncompiled
+def _end(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if STEPS and (step := steps.current()) and step.optimizer is optimizer:
         steps.leave()
         optimizer_state.check_resumed(optimizer)
 
 
 @patch.hook
-def register_step_hooks() -> None:
-    """The global step hooks of optimizers: check that the state belongs to the pattern, and begin
-    and end the step."""
+def register_step_hook() -> None:
+    """The global step hook of optimizers: has those with sparse parameters check that the state
+    belongs to the pattern, and begin and end the step."""
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
 
 
 def _is_failed_step(arguments: Sequence[Any]) -> bool:
@@ -153,11 +161,11 @@ def start_sums(original: Callable[..., None], optimizer: Any, *args: Any, **kwar
     """Keeps its sums at nnz numbers. It makes them with `full_like`, outside a step."""
     with steps.entered(optimizer):
         original(optimizer, *args, **kwargs)
-    if parameters := _sparse_parameters(optimizer):
+    if parameters := sparse_parameters(optimizer):
         optimizer_state.note_new_state(optimizer, parameters)
 
 
-@feature.wrap("torch.optim:Optimizer.__getstate__", lambda args: bool(_sparse_parameters(args[0])))
+@feature.wrap("torch.optim:Optimizer.__getstate__", lambda args: bool(sparse_parameters(args[0])))
 def name_patterns(original: Callable[..., Any], optimizer: Optimizer) -> dict[str, Any]:
     """Gives a pickle or a copy the state as a state dict has it."""
     pickled = original(optimizer)
@@ -174,7 +182,7 @@ def take_up_state(
     would have to be registered before the load."""
     original(optimizer, *args, **kwargs)
     for each in {optimizer, stateful(optimizer)}:
-        if parameters := _sparse_parameters(each):
+        if parameters := sparse_parameters(each):
             optimizer_state.note_new_state(each, parameters)
         states = getattr(each, "state", {}).values()
         if any(isinstance(state, dict) and saved_state.DIGEST in state for state in states):
