@@ -326,23 +326,65 @@ def test_a_compiled_function_reads_the_gradient_as_a_matrix():
         assert_close(function(W), passes * GRADIENT.sum(0) / 25)
 
 
-def test_a_custom_function_gets_the_gradient_of_its_output_as_a_matrix():
-    class Scale(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, W, row):
-            ctx.save_for_backward(W, row)
-            return W * row
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, W, row):
+        ctx.save_for_backward(W, row)
+        return W * row
 
-        @staticmethod
-        def backward(ctx, gradient):
-            W, row = ctx.saved_tensors
-            return gradient * row, (gradient * W).sum(0)
+    @staticmethod
+    def backward(ctx, gradient):
+        W, row = ctx.saved_tensors
+        return gradient * row, (gradient * W).sum(0)
 
+
+class Identity(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, W, row: W)
+    backward = staticmethod(lambda ctx, gradient: (gradient * ROW, gradient.mean(0)))
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, W, rounded: rounded)
+    backward = staticmethod(lambda ctx, gradient: (gradient, None))
+
+
+class Spread(torch.autograd.Function):
+    """Only its output is sparse."""
+
+    forward = staticmethod(lambda ctx, row, pattern: pattern[0] * row)
+    backward = staticmethod(lambda ctx, gradient: (gradient.mean().expand(5), None))
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda W, row, constant: Scale.apply(Scale.apply(W, row), row),
+        lambda W, row, constant: Identity.apply(Identity.apply(W, row), row),
+        lambda W, row, constant: Spread.apply(row, [constant]) * W,
+        lambda W, row, constant: StraightThrough.apply(W * row, constant),
+    ],
+    ids=["Scale", "Identity", "Spread", "StraightThrough"],
+)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_custom_function_gets_the_gradient_of_its_output_as_a_matrix(apply, is_compiled):
     results = []
-    for W in (SparseParameter(ring()), masked(ring())):
-        loss(Scale.apply(Scale.apply(W, row := ROW.clone().requires_grad_()), row)).backward()
+    for W, constant in ((SparseParameter(ring()), Sparse(ring())), (masked(ring()), ring())):
+
+        def function(W, row, constant):
+            return (apply(W, row, constant) * ring() @ X).sin().sum()
+
+        if is_compiled and isinstance(W, Sparse):
+            function = torch.compile(function, backend="aot_eager")
+        function(W, row := ROW.clone().requires_grad_(), constant).backward()
         results.append((densify(W.grad), row.grad))
     assert_close(*results)
+
+
+def test_the_gradient_follows_a_cast_of_the_module():
+    model = holder(W=SparseParameter(ring()))
+    loss(model.W).backward()
+    loss(model.float().W, X.float()).backward()
+    assert_is_gradient(model.W.grad, 2 * GRADIENT.float())
 
 
 def test_a_custom_function_cannot_return_bare_values():

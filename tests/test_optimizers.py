@@ -134,7 +134,6 @@ def test_the_optimizers_of_pytorch_optimizer_agree_or_raise():
     "make",
     [
         optimizers.Belief,
-        optim.Adafactor,
         lambda parameters: optim.Adagrad(parameters, initial_accumulator_value=0.1),
         lambda parameters: optim.AdamW(parameters, fused=True),
     ],
@@ -145,15 +144,15 @@ def test_a_matrix_too_large_to_be_dense_trains(make):
     (W @ torch.ones(10**6)).sum().backward()
     optimizer.step()
     assert (W.values() < torch.tensor([1.0, 2, 3])).all()
-    sizes = [each.untyped_storage().nbytes() for each in optimizer.state[W].values()]
-    assert max(sizes) == (4 * 10**6 if make is optim.Adafactor else 12)
+    assert max(each.untyped_storage().nbytes() for each in optimizer.state[W].values()) == 12
 
 
-def test_what_would_need_that_matrix_dense_raises():
+@pytest.mark.parametrize("kind", [optimizers.Noisy, optimizers.Normalized, optim.Adafactor])
+def test_what_would_need_that_matrix_dense_raises(kind):
     W = SparseParameter(coo([[0], [3]], [1.0], (10**6, 10**6)))
     W.sum().backward()
     with pytest.raises(NotImplementedError, match="too many for the memory"):
-        optimizers.Noisy([W]).step()
+        kind([W]).step()
 
 
 def assert_usual_rules(W):

@@ -48,7 +48,7 @@ def test_masks_become_patterns():
     assert list(dict(model.named_parameters())) == list(dict(mlp().named_parameters()))
     assert not list(model.buffers())
     model(ring()).sum().backward()
-    assert_close((model(ring()), model[0].weight.grad), (expected, gradient))
+    assert_close((model(ring()), model[0].weight.grad.values()), (expected, gradient))
 
 
 def test_default_takes_linear_weights_that_are_half_zeros():
@@ -113,8 +113,8 @@ def test_transformer_gives_the_same_outputs(training, stacked):
     if training:
         sum(outputs)[..., 0].sum().backward()
         for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-            at = tuple(ours.indices()) if isinstance(ours, Sparse) else ...
-            assert_close(ours.grad.values(), theirs.grad[at])
+            mask = theirs != 0 if isinstance(ours, Sparse) else 1
+            assert_close(ours.grad.to_dense(), theirs.grad * mask)
 
 
 @pytest.mark.parametrize("key_size", [8, 6])

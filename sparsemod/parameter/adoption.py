@@ -194,6 +194,8 @@ def replacing_data(tensor: Tensor, data: Tensor) -> list[Step]:
 
 
 def _can_train(tensor: Sparse) -> bool:
+    if tensor._accumulated is not None:  # It only shows a gradient.
+        return False
     is_continuous = tensor.is_floating_point() or tensor.is_complex()
     return is_continuous and tensor.is_leaf and not (tensor.is_inference() or tensor.is_meta)
 

@@ -130,13 +130,15 @@ def has_dense_peer(positions: int, operands: Sequence[Any]) -> bool:
     return any(is_plain(each) and each.numel() >= positions for each in operands)
 
 
-def require_dense_room(name: str, positions: int, operands: Sequence[Any]) -> None:
+def require_dense_room(
+    name: str, positions: int, operands: Sequence[Any], way_out: str | None = None
+) -> None:
     """Refuse to make the sparse `operands` dense, and a result like them, if that cannot fit."""
     sparse = [each for each in operands if isinstance(each, Sparse)]
     needed = positions * sum(each.itemsize for each in sparse) * 2
     if not has_dense_peer(positions, operands) and needed > memory_bytes(sparse[0].device):
         problem = f"fills in the zeros here, and {positions:,} numbers are too many for the memory"
-        raise unsupported(name, problem)
+        raise unsupported(name, problem, way_out)
 
 
 def on_dense(name: str, func: Callable[..., Tensor], *operands: Any) -> Tensor:

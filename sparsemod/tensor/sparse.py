@@ -35,7 +35,7 @@ from sparsemod.tensor.tracing import never_compile_alone, stand_in
 from sparsemod.tensor.tripwire import Tripwire, concealed
 
 #: Called with each sparse tensor that a custom autograd function reads, or that one has returned.
-ON_READ_IN_FUNCTION: list[Callable[[Sparse], None]] = []
+ON_CUSTOM_FUNCTION: list[Callable[[Sparse], None]] = []
 #: `Sparse` and its subclass for many ranks, for searches that `isinstance` would slow down.
 SPARSE_TYPES: set[type] = set()
 #: What stands in for `wrap` with a sharded pattern, once `distributed` has been imported.
@@ -176,15 +176,13 @@ class Sparse(GraphMethods, TorchSparseMethods, Tensor):
         # Autograd turns forward mode off around the `forward` of a custom function, and tells
         # Python in no other way that one is running.
         if not torch._C._is_fwd_grad_enabled():
-            for note in ON_READ_IN_FUNCTION:
-                note(self)
+            note_custom_function(self)
         with _DisableTorchDispatch():
             values = Tensor.as_subclass(self, Tensor)
         if (node := values.grad_fn) is None:
             return values
         if isinstance(node.next_functions[0][0], BackwardCFunction):
-            for note in ON_READ_IN_FUNCTION:
-                note(self)
+            note_custom_function(self)
         if self._holders is not None:
             # Elsewhere a change of pattern retires the gradient accumulator, which then refuses
             # old gradients. DDP needs to keep it, so each use has to check for itself.
@@ -304,6 +302,11 @@ for _owner in Sparse.__mro__[: Sparse.__mro__.index(Tensor)]:
 @reads_undisturbed
 def _alias(tensor: Sparse) -> Sparse:
     return wrap(tensor.values(), tensor._pattern)
+
+
+def note_custom_function(tensor: Sparse) -> None:
+    for note in ON_CUSTOM_FUNCTION:
+        note(tensor)
 
 
 def check_unchanged(reference: ref[Sparse], change: Change | None, gradients: Any) -> None:

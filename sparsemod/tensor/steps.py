@@ -233,8 +233,7 @@ def _all_absent(name: str, operands: Sequence[Any]) -> list[Any]:
 
     found = [*map(absent, operands)]
     if sum(isinstance(each, Tensor) and each.numel() > 1 for each in found) > 1:
-        positions = math.prod(broadcast_shape(name, *found))
-        require_dense_room(name, positions, [*operands, *found])
+        require_room(name, math.prod(broadcast_shape(name, *found)), [*operands, *found])
     return found
 
 
@@ -260,7 +259,7 @@ def _seen_as(alias: Sparse, source: Sparse, absent: Tensor) -> Tensor:
         return absent
     if absent.numel() == 1:
         return absent.reshape([1] * alias.dim())
-    require_dense_room("reshape", alias.numel(), [alias])
+    require_room("reshape", alias.numel(), [alias])
     return absent.expand(shape).reshape(alias.shape)
 
 
@@ -283,6 +282,11 @@ def _has_absent(tensor: Sparse) -> bool:
     return absent is not None and bool(absent.any())
 
 
+def require_room(name: str, positions: int, operands: Sequence[Any]) -> None:
+    way_out = "Train a matrix of this size with an elementwise optimizer, such as Adam."
+    require_dense_room(name, positions, operands, way_out)
+
+
 def whole(tensor: Sparse) -> Tensor:
     """The dense tensor that `tensor` stands for in a step."""
     pattern = tensor._pattern
@@ -292,7 +296,7 @@ def whole(tensor: Sparse) -> Tensor:
 
 def _all_whole(name: str, operands: Sequence[Any]) -> list[Any]:
     if sparse := instances(Sparse, operands):
-        require_dense_room(name, max(each.numel() for each in sparse), [*operands, *sparse])
+        require_room(name, max(each.numel() for each in sparse), [*operands, *sparse])
     return tree_map_only(Sparse, whole, list(operands))  # type: ignore[no-any-return]
 
 

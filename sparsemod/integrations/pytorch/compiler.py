@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.fx import Proxy
 from torch.utils._pytree import tree_leaves
 
@@ -20,6 +21,7 @@ from sparsemod.pattern.core import OF_A_PATTERN, STATIC_ADDRESS
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.containers import instances
 from sparsemod.tensor.read_only import DenseCopy
+from sparsemod.tensor.sparse import note_custom_function
 from sparsemod.tensor.table import HANDLERS
 from sparsemod.tensor.tracing import on_first_compile
 from sparsemod.tensor.tripwire import disarmed
@@ -60,6 +62,8 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, Sparse):
         value._check_current()
+        if isinstance(value.grad_fn, BackwardCFunction):
+            note_custom_function(value)
     with disarmed():
         return Tensor.as_subclass(value, Tensor)
 

@@ -13,12 +13,12 @@ from sparsemod.integrations import patch
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.gradients import for_autograd, for_python, pattern_of
-from sparsemod.tensor.sparse import ON_READ_IN_FUNCTION, is_plain
+from sparsemod.tensor.sparse import ON_CUSTOM_FUNCTION, is_plain
 
 feature = patch.Feature("Custom autograd functions", None)
 
 
-def note_sparse_input(tensor: Sparse) -> None:
+def note_pattern(tensor: Sparse) -> None:
     """Let the backward pass find the pattern. A leaf can be asked for it then."""
     if tensor.requires_grad:
         if not feature.install():
@@ -28,11 +28,11 @@ def note_sparse_input(tensor: Sparse) -> None:
             node.metadata["sparsemod", tensor.output_nr] = tensor._pattern
 
 
-ON_READ_IN_FUNCTION.append(note_sparse_input)
+ON_CUSTOM_FUNCTION.append(note_pattern)
 
 
-def _input_patterns(ctx: Any) -> list[Pattern | None]:
-    return [_pattern_at(*edge) for edge in ctx.next_functions if edge[0] is not None]
+def _input_edges(ctx: Any) -> list[tuple[Any, int]]:
+    return [edge for edge in ctx.next_functions if edge[0] is not None]
 
 
 def _output_patterns(ctx: Any, count: int) -> list[Pattern | None]:
@@ -41,7 +41,8 @@ def _output_patterns(ctx: Any, count: int) -> list[Pattern | None]:
 
 def _meets_sparse(arguments: Sequence[Any]) -> bool:
     ctx = arguments[0]
-    return any(_input_patterns(ctx)) or any(_output_patterns(ctx, len(arguments) - 1))
+    inputs = (_pattern_at(*edge) for edge in _input_edges(ctx))
+    return any(inputs) or any(_output_patterns(ctx, len(arguments) - 1))
 
 
 @feature.wrap("torch.autograd.function:BackwardCFunction.apply", _meets_sparse)
@@ -51,13 +52,21 @@ def with_sparse_gradients(original: Callable[..., Any], ctx: Any, *args: Any) ->
     result = original(ctx, *map(for_python, args, _output_patterns(ctx, len(args))))
     gradients = list(result) if isinstance(result, tuple) else [result]
     wanted = [at for at, is_needed in enumerate(ctx.needs_input_grad) if is_needed]
-    for at, pattern in zip(wanted, _input_patterns(ctx), strict=True):
+    for at, edge in zip(wanted, _input_edges(ctx), strict=True):
         if at < len(gradients):
-            gradient = gradients[at]
-            if pattern and is_plain(gradient) and gradient.dim() > len(pattern.shape):
-                gradient = gradient.sum_to_size(pattern.shape)  # As autograd does for a batch.
-            gradients[at] = for_autograd(ctx.name(), gradient, pattern, may_drop=True)
+            gradients[at] = _for_input(ctx.name(), gradients[at], *edge)
     return tuple(gradients)
+
+
+def _for_input(name: str, gradient: Any, node: Any, output: int) -> Any:
+    pattern = _pattern_at(node, output)
+    if pattern is None and isinstance(gradient, Sparse):
+        # A sparse input that `forward` never read, as in a straight-through estimator.
+        if tuple(node._input_metadata[output].shape) == gradient._pattern.values_shape:
+            pattern = node.metadata["sparsemod", output] = gradient._pattern
+    if pattern and is_plain(gradient) and gradient.dim() > len(pattern.shape):
+        gradient = gradient.sum_to_size(pattern.shape)  # As autograd does for a batch.
+    return for_autograd(name, gradient, pattern, may_drop=True)
 
 
 def _pattern_at(node: Any, output: int) -> Pattern | None:

@@ -108,6 +108,9 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         prepare()
         return loss
 
+    if isinstance(optimizer, torch.optim.Adafactor):  # It multiplies its two dense factors.
+        for W in sparse_parameters(optimizer):
+            steps.require_room("Adafactor", W.numel(), [W])
     prepare()
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if callable(closure) and len(args) > 1:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsemod.integrations import patch
-from sparsemod.integrations.pytorch.custom_functions import note_sparse_input
+from sparsemod.integrations.pytorch.custom_functions import note_pattern
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.accumulators import check_graph
@@ -84,7 +84,7 @@ def save_for_backward(
         # Each autograd function has a context class of its own, so no other is affected.
         patch.supply(type(ctx), "saved_tensors", property(_saved_sparse))
         for at in patterns:
-            note_sparse_input(tensors[at])
+            note_pattern(tensors[at])
     original(ctx, *tensors, **kwargs)
 
 
