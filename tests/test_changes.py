@@ -52,7 +52,7 @@ def test_two_terms_of_one_loss(other, is_frozen, differentiate):
     W.requires_grad_()
     with pytest.raises(PatternMismatchError, match="forward pass again"):
         differentiate(first + (W @ X).sum(), W)
-    assert_close(torch.autograd.grad((W @ X).sum(), W)[0], X.sum(1)[W.indices()[1]])
+    assert_close(torch.autograd.grad((W @ X).sum(), W)[0].values(), X.sum(1)[W.indices()[1]])
 
 
 @each_other

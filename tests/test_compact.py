@@ -83,7 +83,7 @@ def test_derived_matrices_and_their_gradients(matrix, take):
     for _ in range(2):  # The second time from the cache.
         got = take(W)
         assert_close(got.to_dense(), expected, rtol=1e-4, atol=2e-3)
-        gradient = torch.autograd.grad(got.square().sum(), W)[0]
+        gradient = torch.autograd.grad(got.square().sum(), W)[0].values()
         assert_close(gradient, wanted, rtol=0, atol=1e-4 * wanted.abs().max().item())
 
 
@@ -135,7 +135,8 @@ def test_dense_route_in_several_panels(monkeypatch, library, shape):
         torch.autograd.grad(got.sum(), (x, W)),
         torch.autograd.grad(expected.sum(), (x, dense)),
     )
-    assert_close((got, *ours), (expected, theirs[0], theirs[1][dense != 0]), rtol=1e-4, atol=1e-3)
+    wanted = expected, theirs[0], theirs[1][dense != 0]
+    assert_close((got, ours[0], ours[1].values()), wanted, rtol=1e-4, atol=1e-3)
     assert "transposed" not in W._pattern._caches
 
 

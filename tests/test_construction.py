@@ -44,7 +44,7 @@ def test_every_source_gives_the_same_matrix(matrix, source):
     W = SparseParameter(source(matrix()))
     assert_close(W.to_dense(), matrix())
     assert (W.shape, W.dim(), W.layout) == (matrix().shape, 2, torch.sparse_csr)
-    assert W.numel() == W.nnz() == len(W.values())
+    assert (W.numel(), W.nnz()) == (matrix().numel(), len(W.values()))
     assert W.indices().T.tolist() == sorted(W.indices().T.tolist())
 
 
@@ -80,7 +80,7 @@ def test_matrix_without_rows_or_columns(shape):
     W, x = SparseParameter(torch.zeros(shape)), torch.ones(shape[1], 2, requires_grad=True)
     (W @ x).sum().backward()
     assert_close(W @ x, torch.zeros(shape[0], 2))
-    assert (W.grad.shape, W.density(), x.grad.count_nonzero()) == ((0,), 0, 0)
+    assert (W.grad.shape, W.density(), x.grad.count_nonzero()) == (shape, 0, 0)
 
 
 @pytest.mark.parametrize("shape", [(10**9, 10**9), (2**40, 2**22), (10**6,) * 3])

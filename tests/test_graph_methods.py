@@ -64,7 +64,7 @@ def test_from_indices_of_a_role_has_that_role():
     assert isinstance(SparseBuffer.from_indices(*arguments), nn.Buffer)
     W = Sparse.from_indices(*arguments).requires_grad_()
     W.sum().backward()
-    assert not isinstance(W, nn.Parameter) and W.grad.tolist() == [1] * 5
+    assert not isinstance(W, nn.Parameter) and W.grad.values().tolist() == [1] * 5
 
 
 def test_from_indices_takes_an_edge_index():

@@ -37,7 +37,7 @@ def test_module_moves_as_with_dense(source, move, conversion_mode):
     dense = nn.Parameter(Sparse(source()).values())
     module = holder(W=SparseParameter(source()), A=SparseBuffer(source()), dense=dense)
     W, indices = module.W, module.W.indices()
-    W.grad, dense.grad = torch.ones_like(dense), torch.ones_like(dense)
+    W.grad, dense.grad = W.with_values(torch.ones_like(dense)), torch.ones_like(dense)
     MOVES[move](module)
     assert (module.W is W) == (module.dense is dense)
     assert isinstance(module.W, SparseParameter) and module.W.requires_grad
@@ -69,7 +69,7 @@ def test_loading_follows_the_conversion_mode(conversion_mode):
 def test_forward_on_meta_gives_shapes():
     model = Layer(SparseParameter(scattered())).to("meta")
     model(torch.empty(3, 7, dtype=torch.float64, device="meta")).sum().backward()
-    assert model.W.grad.shape == (model.W.nnz(),)
+    assert (model.W.grad.shape, model.W.grad.nnz()) == (model.W.shape, model.W.nnz())
 
 
 def test_tied_weights_stay_tied():
@@ -122,7 +122,7 @@ def test_data_assignment_adopts_the_pattern():
     W.data = Sparse(scattered(5, 5))
     assert_holds(W, scattered(5, 5))
     (W @ ring()).sum().backward()
-    assert W.grad.shape == (W.nnz(),)
+    assert torch.equal(W.grad.indices(), W.indices())
     with pytest.raises((PatternMismatchError, RuntimeError), match="pattern"):
         stale.backward()
     with pytest.raises(ValueError, match=r"Sparse\(dense\)"):

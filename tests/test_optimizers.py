@@ -93,9 +93,13 @@ def test_muon():
 
 
 @pytest.mark.parametrize("source", [cube, vector_valued, lambda: ring() * (1 + 2j)])
-@pytest.mark.parametrize("kind", [optimizers.Normalized, optimizers.Centred, optim.Adam])
+@pytest.mark.parametrize(
+    "kind", [optimizers.Normalized, optimizers.Centred, optim.Adam, optim.Adafactor]
+)
 def test_other_kinds_of_tensors(source, kind):
     W = SparseParameter(source())
+    if kind is optim.Adafactor and W.is_complex():
+        pytest.skip("Adafactor takes no complex parameters")
     mask = W.with_values(torch.ones_like(W.values(), dtype=torch.bool)).to_dense()
     dense = nn.Parameter(W.detach().to_dense())
     dense.register_hook(lambda gradient: gradient * mask)

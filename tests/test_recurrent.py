@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sparsemod import Sparse, SparseParameter
 from sparsemod.ops import recurrent
-from tests.helpers import ring
+from tests.helpers import entries, ring
 
 NETWORKS = {
     "tanh": nn.RNN,
@@ -66,7 +66,9 @@ def assert_alike(sparse, dense, *inputs):
     for leaf, ours, theirs in zip(
         [*sparse.parameters(), *leaves], gradients, references, strict=True
     ):
-        assert_close(ours, theirs[tuple(leaf.indices())] if isinstance(leaf, Sparse) else theirs)
+        if isinstance(leaf, Sparse):
+            ours, theirs = entries(ours, leaf), theirs[tuple(leaf.indices())]
+        assert_close(ours, theirs)
 
 
 def steps(*shape):

@@ -105,10 +105,9 @@ def test_gradient_of_the_old_pattern_is_refused():
         loss.backward()
 
 
-@pytest.mark.parametrize("make", [optim.LBFGS, optim.Adafactor])
-def test_state_that_cannot_follow_is_refused(make):
+def test_state_that_cannot_follow_is_refused():
     W = SparseParameter(vector_valued())
-    optimizer = make([W])
+    optimizer = optim.LBFGS([W])
 
     def closure():
         optimizer.zero_grad()

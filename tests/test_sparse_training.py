@@ -82,8 +82,9 @@ def test_prune_takes_a_sparse_parameter_of_any_module():
 
 def test_bad_arguments_change_nothing():
     model = network()
-    step(model, optimizer := torch.optim.Adafactor(model.parameters()))
-    with pytest.raises(NotImplementedError, match="row_var"):
+    optimizer = torch.optim.LBFGS(model.parameters())
+    optimizer.step(lambda: (loss := model(torch.ones(9).double()).sum()).backward() or loss)
+    with pytest.raises(NotImplementedError, match="LBFGS"):
         prune_(model, 0.5, optimizer=optimizer)
     for share in (-0.1, 50, float("nan"), "half"):
         for function in (prune_, rewire_):

@@ -137,7 +137,7 @@ def test_non_persistent_buffer_is_left_out():
 
 def test_same_pattern_is_copied_in_place():
     model = layer(ring())
-    earlier, model.W.grad = model.W.detach(), torch.ones(5, dtype=torch.float64)
+    earlier, model.W.grad = model.W.detach(), ring()
     model.load_state_dict(layer(2 * ring()).state_dict())
     assert_holds(earlier, 2 * ring())
     assert model.W.grad is not None

@@ -25,7 +25,7 @@ from sparsemod.parameter.adoption import holders
 from sparsemod.pattern.derived import coalesce
 from sparsemod.pattern.ordering import sort_keys
 from sparsemod.precision import HALF_DTYPES, widened
-from sparsemod.sparse_training import steps
+from sparsemod.sparse_training import common
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.containers import as_values
 from sparsemod.tensor.sparse import describe, is_plain, own
@@ -55,7 +55,7 @@ def most_wanted(
         with contextlib.ExitStack() as stack:
             for holder in dict.fromkeys(held):
                 stack.enter_context(holder.aside())
-            return steps.on_all_ranks("rewire_", work, held, device)
+            return common.on_all_ranks("rewire_", work, held, device)
 
     recorder = _Recorder(counts)
     gradients = dict(zip(counts, run({W: W for W in counts}, recorder), strict=True))
@@ -205,7 +205,7 @@ class _Best:
 
     def offer(self, start: int, gradient: Tensor) -> None:
         """`gradient` is that of the positions from `start` on."""
-        scores = steps.magnitudes(_summed(self.W, widened(gradient)))
+        scores = common.magnitudes(_summed(self.W, widened(gradient)))
         if not scores.amax().isfinite():
             raise ValueError(
                 f"The gradient of {describe(self.W)} holds inf or NaN, so it cannot tell where to "
@@ -238,7 +238,7 @@ def _score_panels(best: _Best, factors: list[Factors]) -> None:
 
 def _passes(weights: list[Sparse]) -> Iterator[dict[Sparse, range]]:
     """The positions of all `weights`, cut into blocks."""
-    ends = list(itertools.accumulate(map(steps.positions, weights), initial=0))
+    ends = list(itertools.accumulate(map(common.positions, weights), initial=0))
     for start in range(0, ends[-1], BLOCK_POSITIONS):
         blocks = {
             W: range(max(start, first) - first, min(start + BLOCK_POSITIONS, end) - first)

@@ -23,7 +23,7 @@ from sparsemod.pattern.caches import lasting
 from sparsemod.pruning.conversion import convertible, sparse_forms
 from sparsemod.pruning.uses import Use, find_uses, is_under_fsdp, refuse_step_in_backward, turn_into
 from sparsemod.rewiring import change_pattern
-from sparsemod.sparse_training import steps
+from sparsemod.sparse_training import common
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.sparse import is_dtensor
 
@@ -52,7 +52,7 @@ def prune_(
             prune it. By default: the sparse ones, and those of the layers that `sparsify` takes.
         optimizer: The optimizer whose state is to follow.
     """
-    steps.check_call("prune_", model, "sparsity", sparsity, optimizer)
+    common.check_call("prune_", model, "sparsity", sparsity, optimizer)
     uses = find_uses(model)
     weights = _chosen(model, uses, filter)
     sparse = [each for each in weights if isinstance(each, Sparse)]
@@ -62,12 +62,12 @@ def prune_(
 
     def check() -> None:
         for W in sparse:
-            steps.check_weight("prune_", W, optimizer)
+            common.check_weight("prune_", W, optimizer)
         for weight in dense:
             _check_dense(uses[weight][0].key, weight, optimizer)
 
     _check_holders(held)  # Ranks that have left a `Join` would not come to the meeting.
-    steps.on_all_ranks("prune_", check, held, weights[0].device)
+    common.on_all_ranks("prune_", check, held, weights[0].device)
     with lasting():
         masks = {weight: _mask(weight, uses[weight][0], sparsity) for weight in dense}
         for weight, holder in of_dense.items():
@@ -76,10 +76,10 @@ def prune_(
         for holder in dict.fromkeys(of_dense.values()):
             holder.include([each for each in dense if of_dense.get(each) is holder])  # type: ignore[misc]
         for W in sparse:
-            kept = steps.positions(W) - round(sparsity * steps.positions(W))
+            kept = common.positions(W) - round(sparsity * common.positions(W))
             if kept < W._pattern.nnz:
-                stays = steps.without_smallest(steps.magnitudes(W.values()), W._pattern.nnz - kept)
-                trainer = steps.trainer_of(W, optimizer)
+                stays = common.without_smallest(common.magnitudes(W.values()), W._pattern.nnz - kept)
+                trainer = common.trainer_of(W, optimizer)
                 change_pattern(W, W.indices()[:, stays], 0.0, trainer, keeps_gradient=True)
     return model
 
@@ -121,13 +121,13 @@ def _check_dense(key: str, weight: Tensor, optimizer: Optimizer | None) -> None:
         raise PatternMismatchError(
             f'"{key}" cannot become sparse while it is in shared memory. Prune before that.'
         )
-    if inner := stateful(steps.trainer_of(weight, optimizer)):
+    if inner := stateful(common.trainer_of(weight, optimizer)):
         check_can_follow(inner, weight)
 
 
 def _mask(weight: Tensor, use: Use, sparsity: float) -> Tensor:
     effective = (weight if use.mask is None else weight * use.mask).reshape(-1)
-    stays = steps.without_smallest(effective.abs(), round(sparsity * len(effective)))
+    stays = common.without_smallest(effective.abs(), round(sparsity * len(effective)))
     return stays.logical_and_(effective != 0).view(weight.shape)
 
 
@@ -136,7 +136,7 @@ def _convert_in_place(
 ) -> None:
     uses = find_uses(model)
     for weight, sparse in sparse_forms(uses, masks).items():
-        inner = stateful(steps.trainer_of(weight, optimizer))
+        inner = stateful(common.trainer_of(weight, optimizer))
         sparse._rewirings = 1  # An optimizer that was not passed is to notice.
         following = [] if inner is None else following_to_sparse(inner, weight, sparse._pattern)
         turn_into(weight, sparse, uses[weight], following)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from sparsemod.parameter.adoption import holders
 from sparsemod.pattern.ordering import sort_keys
 from sparsemod.rewiring import change_pattern
-from sparsemod.sparse_training import steps
+from sparsemod.sparse_training import common
 from sparsemod.sparse_training.absent_gradients import most_wanted
 from sparsemod.tensor import Sparse
 
@@ -39,7 +39,7 @@ def rewire_(
             than once, and should use the same batch each time.
         optimizer: The optimizer whose state is to follow.
     """
-    steps.check_call("rewire_", model, "fraction", fraction, optimizer)
+    common.check_call("rewire_", model, "fraction", fraction, optimizer)
     weights: list[Sparse] = [
         W for W in model.parameters() if isinstance(W, Sparse) and W.requires_grad
     ]
@@ -51,28 +51,28 @@ def rewire_(
 
     def check() -> None:
         for W in weights:
-            steps.check_weight("rewire_", W, optimizer)
+            common.check_weight("rewire_", W, optimizer)
 
     held = [holder for W in weights for holder in holders(W)]
-    steps.on_all_ranks("rewire_", check, held, weights[0].device)
+    common.on_all_ranks("rewire_", check, held, weights[0].device)
     counts = {
-        W: min(round(fraction * W._pattern.nnz), steps.positions(W) - W._pattern.nnz)
+        W: min(round(fraction * W._pattern.nnz), common.positions(W) - W._pattern.nnz)
         for W in weights
     }
     counts = {W: count for W, count in counts.items() if count}
     wanted = most_wanted(model, closure, counts) if closure is not None and counts else {}
     for W, count in counts.items():
-        stays = steps.without_smallest(steps.magnitudes(W.values()), count)
+        stays = common.without_smallest(common.magnitudes(W.values()), count)
         grown = wanted[W] if W in wanted else _absent_at_random(W, count)
         indices = torch.cat([W.indices()[:, stays], grown], dim=1)
-        change_pattern(W, indices, 0.0, steps.trainer_of(W, optimizer), keeps_gradient=True)
+        change_pattern(W, indices, 0.0, common.trainer_of(W, optimizer), keeps_gradient=True)
     return model
 
 
 def _absent_at_random(W: Sparse, count: int) -> Tensor:
     sizes, device = W.shape[: W.sparse_dim()], W.device
     if (
-        steps.positions(W) <= 4 * W._pattern.nnz
+        common.positions(W) <= 4 * W._pattern.nnz
     ):  # Drawing would mostly hit entries, and listing is cheap.
         is_absent = torch.ones(sizes, dtype=torch.bool, device=device)
         is_absent[tuple(W.indices())] = False

@@ -48,7 +48,7 @@ def test_outputs_and_gradients_equal_one_device(devices, ids, matrix, role, rows
     trained = [x, model.W] if model.W.requires_grad else [x]
     gradients = torch.autograd.grad(actual.square().sum(), trained, materialize_grads=True)
     wanted = torch.autograd.grad(expected.square().sum(), [x, reference.W])
-    assert_close([g.cpu() for g in gradients], [wanted[0], wanted[1][dense != 0]][: len(trained)])
+    assert_close([g.cpu().to_dense() for g in gradients], wanted[: len(trained)])
 
 
 @each_role

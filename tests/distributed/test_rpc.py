@@ -186,7 +186,7 @@ def test_distributed_autograd_equals_local(way, trains):
             gradients = autograd.get_gradients(context)
             assert len(gradients) == sum(trains)
             if trains[0]:
-                assert_close(gradients[W], passes * dense.grad[ring() != 0])
+                assert_close(gradients[W].values(), passes * dense.grad[ring() != 0])
             if trains[1]:
                 assert_close(gradients[x], passes * reference.grad)
 
@@ -299,7 +299,7 @@ def test_gradient_flows_back_through_a_row():
     with autograd.context() as context:
         (row,), _ = rpc.rpc_sync("w1", echo, (W[2],))
         autograd.backward(context, [row.sum()])
-        assert autograd.get_gradients(context)[W].tolist() == [0, 0, 1, 0, 0]
+        assert autograd.get_gradients(context)[W].values().tolist() == [0, 0, 1, 0, 0]
 
 
 @driver

@@ -48,8 +48,8 @@ def assert_like_dense(operation, dense, x=None, dim=None):
     assert_close(actual, expected)
     seed = torch.randn_like(expected)
     actual.backward(seed), expected.backward(seed)
-    assert type(ours[0].grad).__name__ == "DTensor"
-    assert_close(ours[0].grad.full_tensor(), theirs[0].grad[dense != 0])
+    assert type(ours[0].grad) is type(ours[0]) and ours[0].grad.shape == dense.shape
+    assert_close(ours[0].grad.full_tensor().values(), theirs[0].grad[dense != 0])
     if x is not None:
         assert_close(ours[1].grad.full_tensor(), theirs[1].grad)
 

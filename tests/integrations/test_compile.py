@@ -102,7 +102,7 @@ def test_blocks_with_other_nnz_share_one_graph(backend):
 
 def test_compiled_code_reads_the_present_nnz():
     def program(W):
-        return W.with_values(W.values() / W.nnz()) @ X * W.numel() + W.values().mean()
+        return W.with_values(W.values() / W.nnz()) @ X * W.nnz() + W.values().mean()
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(program, backend=counter, fullgraph=FULLGRAPH)

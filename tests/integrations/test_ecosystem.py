@@ -37,7 +37,7 @@ def test_pyg_layer_agrees_with_native_csr(name, adjacency):
 
     slopes = torch.stack([native_loss(h) - native_loss(-h) for h in 1e-6 * torch.eye(ours.nnz())])
     (gradient,) = torch.autograd.grad(actual.sum(), ours, materialize_grads=True)
-    assert_close(gradient, slopes / 2e-6, rtol=1e-4, atol=1e-6)
+    assert_close(gradient.values(), slopes / 2e-6, rtol=1e-4, atol=1e-6)
 
 
 def test_lightning_with_mixed_precision(tmp_path):

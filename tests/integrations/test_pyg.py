@@ -45,6 +45,7 @@ def both_forms(case, matrix, is_weighted):
         gradients = y.requires_grad and torch.autograd.grad(
             y.sin().sum(), leaves, materialize_grads=True
         )
+        gradients = gradients and [g.values() if isinstance(g, Sparse) else g for g in gradients]
         outcomes.append((y, gradients))
     return outcomes
 
@@ -185,7 +186,7 @@ def test_batch_joins_and_parts_graphs_and_sparse_features():
         assert_holds(data.adj_t, matrix)
         assert_holds(data.x, matrix[:, :4])
     (batch[2].adj_t.mul_(2) @ torch.ones(7)).sum().backward()
-    assert_close(graphs[2].adj_t.grad, torch.full_like(graphs[2].adj_t.grad, 2))
+    assert graphs[2].adj_t.grad.values().tolist() == [2] * graphs[2].adj_t.nnz()
 
 
 def test_batch_parts_graphs_inside_a_dict():
@@ -236,7 +237,7 @@ def test_worker_refuses_weights_that_train_and_does_not_hang():
             next(iter(loader))
     batch = next(iter(NeighborLoader(data, [1], filter_per_worker=False, **options)))
     batch.adj_t.sum().backward()
-    assert data.adj_t.grad.tolist() == [1, 0, 0, 0, 0]
+    assert data.adj_t.grad.values().tolist() == [1, 0, 0, 0, 0]
 
 
 @pytest.mark.torch_sparse

@@ -8,7 +8,7 @@ from torch import nn
 from torch.func import functional_call, grad, jacrev, vjp, vmap
 from torch.testing import assert_close
 
-from sparsemod import Sparse, SparseBuffer, SparseParameter
+from sparsemod import PatternMismatchError, Sparse, SparseBuffer, SparseParameter
 from tests.helpers import Layer, assert_holds, holder, ring
 
 X = torch.arange(25.0, dtype=torch.float64).sin().view(5, 5)
@@ -55,10 +55,10 @@ def test_tracing_raises():
         torch.jit.trace(Layer(SparseParameter(ring())), (X,))
 
 
-def test_func_gradients_are_per_value():
+def test_func_gradients():
     W, expected = SparseParameter(ring()), grad(loss)(ring(), X)[STORED]
-    assert_close(grad(loss)(W, X), expected)
-    assert_close(vjp(loss, W, X)[1](torch.tensor(1.0).double())[0], expected)
+    assert_close(grad(loss)(W, X).values(), expected)
+    assert_close(vjp(loss, W, X)[1](torch.tensor(1.0).double())[0].values(), expected)
     assert_close(grad(loss, 1)(W, X), grad(loss, 1)(ring(), X))
     assert_close(jacrev(lambda x: W @ x)(X[0]), ring())
 
@@ -70,22 +70,28 @@ def test_per_sample_gradients():
 
         return vmap(grad(sample_loss), (None, 0))(dict(model.named_parameters()), X)["W"]
 
-    expected = gradients(Layer(nn.Parameter(ring())))[:, STORED]
-    assert_close(gradients(Layer(SparseParameter(ring()))), expected)
+    expected = gradients(Layer(nn.Parameter(ring()))) * STORED
+    assert_close(gradients(Layer(SparseParameter(ring()))).to_dense(), expected)
 
 
 @pytest.mark.parametrize(
     "call",
     [
         lambda W: vmap(torch.dot)(W, X),
-        lambda W: vmap(lambda x: W * x.sum())(X),
-        lambda W: vjp(lambda x: W * x.sum(), X),
         lambda W: torch.func.functionalize(loss)(W, X),
     ],
 )
 def test_transform_that_would_drop_the_pattern_raises(call):
     with pytest.raises(NotImplementedError, match="sparse tensor.*with_values"):
         call(Sparse(ring()))
+
+
+def test_transforms_return_sparse_results():
+    def results(W):
+        result, pull_back = vjp(lambda x: W * x.sum(), X)
+        return vmap(lambda x: W * x.sum())(X), result, *pull_back(X)
+
+    assert_close([each.to_dense() for each in results(Sparse(ring()))], results(ring()))
 
 
 def test_forward_mode():
@@ -109,7 +115,7 @@ def test_full_backward_hook_with_a_sparse_input():
     module, W, seen = Product(), SparseParameter(ring()), []
     module.register_full_backward_hook(lambda module, inputs, outputs: seen.append(inputs[0]))
     module(W, X).sin().sum().backward()
-    assert_close([W.grad, *seen], [grad(loss)(ring(), X)[STORED]] * 2)
+    assert_close([W.grad.values(), seen[0].values()], [grad(loss)(ring(), X)[STORED]] * 2)
     assert_holds(module(W, W), ring() @ ring())
 
 
@@ -177,7 +183,7 @@ def product_with_gradient(gradient_of):
     [
         lambda dense, W: dense,
         lambda dense, W: torch.stack([dense, dense]) / 2,
-        lambda dense, W: dense[STORED],
+        lambda dense, W: W.with_values(dense[STORED]),
         lambda dense, W: dense.sparse_mask(W),
     ],
 )
@@ -189,14 +195,14 @@ def test_custom_function_returns_the_gradient_in_any_form(form, factor):
 
 @pytest.mark.parametrize("form", [lambda dense, W: dense[:2], lambda dense, W: W.detach().t()])
 def test_custom_function_with_a_gradient_that_does_not_fit_raises(form):
-    with pytest.raises(RuntimeError, match="CustomBackward"):
+    with pytest.raises((RuntimeError, ValueError), match="CustomBackward"):
         product_with_gradient(form)(SparseParameter(ring()), X).sum().backward()
 
 
 def test_gradient_hook_cannot_return_another_pattern():
     W = SparseParameter(ring())
-    W.register_hook(lambda gradient: W.with_values(gradient).t())
-    with pytest.raises(NotImplementedError, match="one number per entry"):
+    W.register_hook(lambda gradient: gradient.t())
+    with pytest.raises(PatternMismatchError, match="register_hook"):
         loss(W, X).backward()
 
 

@@ -86,7 +86,8 @@ def test_large_weight_in_each_dtype(way, dtype):
     actual, expected = (F.conv2d(x, w, padding=1) for w, x in (ours, theirs))
     seed = torch.randn_like(actual)
     grad_weight, grad_x = torch.autograd.grad(expected, theirs, seed.double())
-    results = actual, *torch.autograd.grad(actual, ours, seed)
+    of_weight, of_x = torch.autograd.grad(actual, ours, seed)
+    results = actual, of_weight.values(), of_x
     for result, wanted in zip(results, (expected, grad_weight[weight != 0], grad_x), strict=True):
         assert result.dtype is dtype
         assert (result - wanted).norm() < 8 * torch.finfo(dtype).eps * wanted.norm()
@@ -106,7 +107,8 @@ def test_each_build_sweeps_tiles_and_panels(build, dtype, length, monkeypatch):
             result = F.conv1d(leaves[1], leaves[0], padding=1)
             result.backward(result.detach().sign())
             results.append([result, leaves[1].grad, leaves[0].grad])
-        results[1][2] = results[1][2][weight != 0] if needs[0] else None
+        if needs[0]:
+            results[0][2], results[1][2] = results[0][2].values(), results[1][2][weight != 0]
         assert_close(*results)
 
 
@@ -136,8 +138,8 @@ def test_absent_entries_stay_zero_against(way, poison, where):
     actual, expected = F.conv1d(x, ours[0], stride=2), entry_by_entry(weight.requires_grad_(), x)
     assert_close(actual, expected, equal_nan=True)
     grad_weight, grad_x = torch.autograd.grad(expected, (weight, x), seed)
-    gradients = torch.autograd.grad(actual, ours, seed)
-    assert_close(gradients, (grad_weight[weight != 0], grad_x), equal_nan=True)
+    of_weight, of_x = torch.autograd.grad(actual, ours, seed)
+    assert_close((of_weight.values(), of_x), (grad_weight[weight != 0], grad_x), equal_nan=True)
 
 
 def test_higher_and_forward_derivatives(way):
@@ -178,7 +180,7 @@ def test_very_sparse_weight_is_never_spread_out():
     result = F.conv1d(x, weight)
     result.sum().backward()
     assert_close(result[0, 7], 2 * x[0, -1, 2:])
-    assert_close(weight.grad[0], x[0, -1, 2:].sum())
+    assert_close(weight.grad.values()[0], x[0, -1, 2:].sum())
 
 
 def twins(**options):

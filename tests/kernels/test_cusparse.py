@@ -90,7 +90,7 @@ def test_indices_are_a_static_input_of_a_compiled_graph():
 def test_weight_decay_is_one_call_for_all_parameters(kind):
     parameters = [SparseParameter(torch.eye(3)), *(torch.nn.Parameter(draw(3)) for _ in range(9))]
     for parameter in parameters:
-        parameter.grad = draw(3)
+        parameter.grad = 2 * parameter.detach()
     with profile() as profiler:
         kind(parameters, lr=0.1, weight_decay=0.1, foreach=True).step()
     steps = [each for each in profiler.events() if each.name.startswith("Optimizer.step")]

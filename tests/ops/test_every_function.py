@@ -35,13 +35,15 @@ RAW_MEMORY = {"storage", "_typed_storage", "storage_type"}
 # By design these speak of the storage, of the sparse layout, or of autograd.
 NOT_ABOUT_THE_MATRIX = set(
     """
-    numel nelement nbytes data_ptr const_data_ptr untyped_storage _cdata zeros_like full_like view
-    reshape flatten view_as empty_like layout is_sparse_csr sparse_dim dense_dim __repr__ __format__
-    __dir__ __reduce_ex__ _is_view _base _version _use_count backward register_hook
+    nbytes data_ptr const_data_ptr untyped_storage _cdata layout is_sparse_csr sparse_dim dense_dim
+    __repr__ __format__ __dir__ __reduce_ex__ _is_view _base _version _use_count backward
+    register_hook
     """.split()
 )
 WRITERS = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__ipow__", "module_load"}
-RANDOM = {"dropout", "rrelu", "lobpcg", "pca_lowrank", "svd_lowrank"}
+RANDOM = set(
+    "dropout rrelu lobpcg pca_lowrank svd_lowrank empty_like rand_like randn_like randint_like".split()
+)
 
 
 def calls(W):
@@ -118,6 +120,27 @@ def test_handled_function_raises_or_gives_the_dense_result():
     assert compared > 500
 
 
+def test_write_to_a_result_gives_the_dense_result_or_leaves_it_as_it_was():
+    compared, wrong = 0, []
+    for func in FUNCTIONS:
+        if is_out_of_place(func) or name_of(func) in {"dropout_", "module_load", "set_"}:
+            continue
+        for at in range(len([*calls(None)])):
+            ours, theirs = ([*calls(W)][at] for W in (Sparse(ring()), ring()))
+            before = [each.clone() for each in plain(ours[0]) if isinstance(each, torch.Tensor)]
+            error = attempt(func, *ours)[1]
+            if error or not attempt(func, *theirs)[1]:
+                compared += not error
+                got, wanted = (
+                    [each for each in plain(args) if isinstance(each, torch.Tensor)]
+                    for args, _ in (ours, theirs)
+                )
+                if not agree(got, before if error else wanted):
+                    wrong.append(f"{name_of(func)}{[*map(describe, ours[0])]}: {error!r}")
+    assert not wrong, "\n".join(wrong)
+    assert compared > 100
+
+
 def shares_memory(result, source):
     def address(tensor):
         is_native = tensor.layout != torch.strided and not isinstance(tensor, Sparse)
@@ -140,7 +163,7 @@ def test_result_shares_memory_only_where_the_dense_one_does(source):
     """With one entry in a row or column, or one row, many operations have nothing to do."""
     about_the_values = NOT_ABOUT_THE_MATRIX | {"values", "_values", "coalesce"}
     shared, wrong = 0, []
-    for func in filter(is_out_of_place, [*HANDLERS.keys() - {"out="}, *SPARSE_ONLY]):
+    for func in filter(is_out_of_place, [*filter(callable, HANDLERS), *SPARSE_ONLY]):
         if name_of(func) in about_the_values or "distributed" in str(
             getattr(func, "__module__", "")
         ):

@@ -12,7 +12,7 @@ from typing import Any
 from sparsemod.integrations import patch
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
-from sparsemod.tensor.gradients import for_autograd, for_python, pattern_of
+from sparsemod.tensor.backward import for_autograd, for_python, pattern_of
 from sparsemod.tensor.sparse import ON_CUSTOM_FUNCTION, is_plain
 
 feature = patch.Feature("Custom autograd functions", None)

@@ -21,7 +21,7 @@ from sparsemod.serialization import travel
 from sparsemod.serialization.pickling import attributes
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.containers import instances
-from sparsemod.tensor.gradients import for_python, pattern_of
+from sparsemod.tensor.backward import for_python, pattern_of
 from sparsemod.tensor.read_only import DenseCopy
 from sparsemod.tensor.sparse import own, wrap
 from sparsemod.tensor.table import HANDLERS
