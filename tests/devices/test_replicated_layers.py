@@ -34,4 +34,4 @@ def test_outputs_and_gradients_equal_one_device(devices, ids, density):
     assert_close(actual, expected)
     (actual + expected).sum().backward()
     for ours, theirs in zip(sparse.parameters(), dense.parameters(), strict=True):
-        assert_close(ours.grad.cpu().values(), theirs.grad[theirs != 0])
+        assert_close(ours.grad.cpu().to_dense(), theirs.grad * (theirs != 0))

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from sparsemod import Sparse, SparseParameter
-from tests.helpers import densify, ring, scattered
+from tests.helpers import densify, entries, ring, scattered
 
 
 def tensor(*shape, density=0.5, seed=1):
@@ -35,4 +35,4 @@ def assert_kind_like_dense(operation, source, stays_sparse=None):
         seed = torch.randn_like(expected)
         (gradient,) = torch.autograd.grad(densify(actual), ours, seed)
         (wanted,) = torch.autograd.grad(expected, theirs, seed)
-        assert_close(gradient, wanted[tuple(ours.indices())], equal_nan=True)
+        assert_close(entries(gradient, ours), wanted[tuple(ours.indices())], equal_nan=True)

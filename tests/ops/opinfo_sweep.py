@@ -14,12 +14,11 @@ from torch.utils._pytree import tree_leaves
 from sparsemod import Sparse
 from tests.helpers import densify
 
-SEE_THE_STORAGE = {"full_like", "view_as", "view_as_real", "zeros_like"}
 # Random, uninitialized, or with a free choice of signs.
 HAVE_NO_ONE_ANSWER = set(
     """
     cauchy empty_like exponential geometric log_normal new_empty nn.functional.dropout
-    nn.functional.rrelu normal pca_lowrank svd_lowrank uniform
+    nn.functional.rrelu normal pca_lowrank rand_like randint_like randn_like svd_lowrank uniform
     """.split()
 )
 MOST_SAMPLES = 60
@@ -30,20 +29,6 @@ def leaves(result):
     return [densify(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in found]
 
 
-def is_about_the_storage(op, sample, x):
-    """Rule 5's spellings, and rule 3's operand of one number per entry."""
-    if op.name == "flatten":
-        return (sample.kwargs.get("start_dim", 0), sample.kwargs.get("end_dim", -1)) == (0, -1)
-    is_arithmetic = op.name.strip("_").removeprefix("r") in (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "true_divide",
-    )
-    return is_arithmetic and getattr(sample.args[0], "shape", None) == (x.count_nonzero(),)
-
-
 def results(op):
     """Ours and the dense one, for each sample that is not refused."""
     torch.manual_seed(0)
@@ -52,8 +37,6 @@ def results(op):
         if not isinstance(x, torch.Tensor) or x.layout != torch.strided or not x.dim():
             continue
         x = x.where(torch.rand(x.shape) < 0.6, 0)
-        if is_about_the_storage(op, sample, x):
-            continue
         try:
             actual = leaves(op(Sparse(x), *sample.args, **sample.kwargs))
         except (RuntimeError, ValueError, IndexError) as error:
@@ -66,8 +49,7 @@ def results(op):
 def is_comparable(op):
     if op.name.startswith(("jiterator", "masked.")):  # For CUDA; with code for sparse layouts.
         return False
-    is_exempt = op.name in SEE_THE_STORAGE | HAVE_NO_ONE_ANSWER
-    return not is_exempt and op.supports_dtype(torch.float64, "cpu")
+    return op.name not in HAVE_NO_ONE_ANSWER and op.supports_dtype(torch.float64, "cpu")
 
 
 def main():

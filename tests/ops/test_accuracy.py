@@ -49,7 +49,7 @@ def assert_accurate(operation, reference, W, v):
         result = densify(function(*leaves))
         seed = torch.full_like(result, 0.1, dtype=W.dtype).to(result.dtype)
         gradients = torch.autograd.grad(result, leaves, seed, materialize_grads=True)
-        outcomes.append([each.double().flatten() for each in (result, *gradients)])
+        outcomes.append([densify(each).double().flatten() for each in (result, *gradients)])
     assert_close(*outcomes, rtol=max(3 * torch.finfo(W.dtype).eps, 2e-5), atol=1e-6)
 
 

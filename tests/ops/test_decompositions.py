@@ -52,7 +52,7 @@ def test_a_matrix_too_large_to_be_dense():
     A = SparseParameter.from_indices(torch.tensor([[0, 7, size - 1]] * 2), values, (size, size))
     assert_close(torch.pca_lowrank(A, 2)[1].tolist(), [50.0, 20.0], rtol=1e-4, atol=0)
     torch.lobpcg(A)[0].backward()
-    assert_close(A.grad.tolist(), [0.0, 1.0, 0.0], rtol=0, atol=1e-6)
+    assert_close(A.grad.values().tolist(), [0.0, 1.0, 0.0], rtol=0, atol=1e-6)
 
 
 def test_arguments_are_checked():
@@ -172,4 +172,5 @@ def test_least_squares(solvers):
     ours, theirs = SparseParameter(A), A.clone().requires_grad_()
     actual, expected = solvers.sparse_generic_lstsq(ours, b), torch.linalg.lstsq(theirs, b)[0]
     actual.sum().backward(), expected.sum().backward()
-    assert_close((actual, ours.grad), (expected, theirs.grad[A != 0]), atol=1e-5, rtol=1e-4)
+    wanted = expected, theirs.grad[A != 0]
+    assert_close((actual, ours.grad.values()), wanted, atol=1e-5, rtol=1e-4)

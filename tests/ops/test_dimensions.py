@@ -42,12 +42,6 @@ def test_random_reshape_and_permute_are_like_dense(old, new, dims):
     assert_like_dense(lambda W: W.reshape(new).permute(dims), tensor(*old), stays_sparse=True)
 
 
-def test_storage_spellings_keep_their_meaning():
-    W = Sparse(tensor(2, 3, 4))
-    assert_close([W.view(-1), W.reshape(-1), W.flatten()], [W.values()] * 3)
-    assert W.numel() == W.nnz()
-
-
 bounds = st.none() | st.integers(-4, 4)
 keys = (
     st.integers(-3, 2)

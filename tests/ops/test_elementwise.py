@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from sparsemod import PatternMismatchError, Sparse, SparseParameter
+from sparsemod import PatternMismatchError, Sparse, SparseBuffer, SparseParameter
 from sparsemod.tensor.pointwise import ZERO_FILLING, ZERO_PRESERVING
 from tests.helpers import assert_holds, assert_like_dense, each_matrix, ring, scattered
 
@@ -84,21 +84,9 @@ def test_equal_nnz_is_not_the_same_pattern():
 
 
 @pytest.mark.parametrize("operation", [operator.add, operator.sub, operator.mul, operator.truediv])
-def test_vector_is_per_value_or_a_row_but_never_a_guess(operation):
-    W = Sparse(scattered())
-    vector, row = torch.rand(W.nnz()).double() + 1, torch.rand(7).double() + 1
-    assert_close(operation(W, vector).values(), operation(W.values(), vector))
-    assert_close(operation(W, row).to_dense(), operation(scattered(), row))
-    with pytest.raises(NotImplementedError, match=r"v\[None, :\].*with_values"):
-        operation(Sparse(ring()), row[:5])
-
-
-def test_optimizer_idioms_stay_plain():
-    W, plain = Sparse(ring()), torch.ones(5, dtype=torch.float64)
-    assert_close(plain.add(W, alpha=2), 1 + 2 * W.values())
-    assert_close(torch._foreach_add([plain], [W], alpha=2)[0], 1 + 2 * W.values())
-    assert_close(plain.clone().add_(W), 1 + W.values())
-    assert_close(plain.clone().copy_(W), W.values())
+@pytest.mark.parametrize("matrix", [ring, scattered, lambda: ring()[:1, :2]])
+def test_a_vector_is_a_row(operation, matrix):
+    assert_like_dense(operation, matrix(), torch.rand(matrix().shape[1]).double() + 1)
 
 
 @pytest.mark.parametrize(
@@ -109,10 +97,10 @@ def test_optimizer_idioms_stay_plain():
         lambda t: torch._foreach_addcmul_([t], [torch.arange(5.0).double()], [t]),
     ],
 )
-def test_in_place_acts_on_the_stored_values(operation):
-    W, expected = Sparse(ring()), Sparse(ring()).values()
+def test_in_place_a_buffer_acts_as_under_a_mask(operation):
+    W, expected = SparseBuffer(ring()), ring()
     operation(W), operation(expected)
-    assert_close(W.values(), expected)
+    assert_close(W.values(), expected[ring() != 0])
 
 
 @pytest.mark.parametrize(
@@ -172,15 +160,10 @@ def test_in_place_on_a_trained_leaf_raises_as_for_dense():
         SparseParameter(ring()).mul_(2)
 
 
-def test_short_list_sees_the_storage():
+def test_a_view_with_the_sizes_of_the_values_names_them():
     W = Sparse(scattered())
-    for result in (W.view(-1), W.reshape(-1), W.flatten(), W.view_as(W.values())):
-        assert_close(result, W.values())
-    assert_close(torch.zeros_like(W), torch.zeros_like(W.values()))
-    assert_close(torch.full_like(W, 2), torch.full_like(W.values(), 2))
-    assert torch.view_as_real(W * 1j).shape == (W.nnz(), 2)
     with pytest.raises(RuntimeError, match=r"W\.values\(\)"):
-        W.view(W.numel(), 1)
+        W.view(W.nnz(), 1)
 
 
 @pytest.mark.parametrize(
@@ -215,21 +198,7 @@ def test_view_of_a_transpose_is_read_only_too(view):
         view(Sparse(ring()).t()).zero_()
 
 
-@pytest.mark.parametrize(
-    "operation", [torch.add, torch.sub, lambda W, v: v - W, lambda W, v: v / W]
-)
-def test_single_entry_warns_where_broadcasting_would_differ(operation):
-    W, v = Sparse(torch.tensor([[0.0, 2], [0, 0]])), torch.tensor([5.0])
-    with pytest.warns(UserWarning, match="single entry") as caught:
-        assert_close(operation(W, v).values(), operation(W.values(), v))
-    assert caught[0].filename == __file__
-
-
 @pytest.mark.filterwarnings("error")
-def test_single_entry_is_silent_where_the_readings_agree():
-    W, v = SparseParameter(torch.tensor([[0.0, 2], [0, 0]])), torch.tensor([5.0])
-    assert [each.sum() for each in (W * v, W / (v - 1), W + 0 * v)] == [10, 0.5, 2]
-    optimizer = torch.optim.ASGD([W], t0=0, weight_decay=0.1)
-    for _ in range(4):
-        W.grad = v
-        optimizer.step()
+@pytest.mark.parametrize("operation", [torch.add, torch.sub, lambda W, v: v - W, torch.mul])
+def test_a_vector_of_one_number_broadcasts_beside_a_single_entry(operation):
+    assert_like_dense(operation, torch.tensor([[0.0, 2], [0, 0]]), torch.tensor([5.0]))
