@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from sparsemod import PatternMismatchError, Sparse, SparseBuffer, SparseParameter
-from sparsemod.tensor.pointwise import ZERO_FILLING, ZERO_PRESERVING
+from sparsemod.tensor.pointwise import PREDICATES, ZERO_FILLING, ZERO_PRESERVING
 from tests.helpers import assert_holds, assert_like_dense, each_matrix, ring, scattered
 
 
@@ -35,9 +35,9 @@ def test_function_that_keeps_zero(matrix, operation):
 @pytest.mark.parametrize(
     "operation",
     [
-        *(getattr(torch, name) for name in ZERO_FILLING),
+        *(getattr(torch, name) for name in ZERO_FILLING if name not in PREDICATES),
         *(F.softplus, lambda W: W + 1, lambda W: 1 - W, lambda W: 1 / W, lambda W: W / W),
-        *(lambda W: W.clamp(min=1), lambda W: W**0, lambda W: W**-1, lambda W: W == 0),
+        *(lambda W: W.clamp(min=1), lambda W: W**0, lambda W: W**-1),
     ],
 )
 def test_function_that_fills_zeros_names_the_way_out(operation):

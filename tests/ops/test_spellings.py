@@ -149,11 +149,10 @@ def test_matrix_power(n):
         assert_like_dense(lambda W: torch.linalg.matrix_power(W, n), dense, stays_sparse=True)
 
 
-def test_column_is_not_broadcast_against_what_could_be_one_number_per_entry():
+def test_column_broadcasts_against_a_vector():
     column, row = Sparse(ring()[:, :1]), torch.ones(3, dtype=torch.float64)
-    assert_close((column * row[None]).to_dense(), ring()[:, :1] * row)
-    with pytest.raises(NotImplementedError, match=r"v\[None\]"):
-        column * row
+    for other in (row[None], row):
+        assert_close((column * other).to_dense(), ring()[:, :1] * row)
 
 
 def test_zero_that_trains_gets_its_whole_gradient():
@@ -161,12 +160,11 @@ def test_zero_that_trains_gets_its_whole_gradient():
     assert_like_dense(lambda W, zero: torch.where(W > 0, W, zero), ring(), zero)
 
 
-def test_comparison_that_would_fill_in_or_is_ambiguous_raises():
+def test_comparison_that_would_fill_in_raises():
     W, row = Sparse(ring()), torch.ones(5, dtype=torch.float64)
     with pytest.raises(NotImplementedError, match="fill in the zeros"):
         torch.maximum(W, row[None])
-    with pytest.raises(NotImplementedError, match="one number per entry"):
-        torch.minimum(W, row)
+    assert_close(torch.minimum(W, row).to_dense(), torch.minimum(ring(), row))
 
 
 LOSSES = """

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from sparsemod import Sparse, SparseParameter
-from tests.helpers import assert_like_dense, cube, ring, vector_valued
+from tests.helpers import assert_holds, assert_like_dense, cube, ring, vector_valued
 
 MIXING = torch.arange(6.0, dtype=torch.float64).view(3, 2).sin()
 
@@ -26,14 +26,10 @@ def test_weighted_sum_of_matrices_is_sparse(equation):
     assert_like_dense(operation, cube().to_dense(), weights, stays_sparse=True)
 
 
-def test_condition_of_nnz_numbers_is_not_taken_for_a_row():
+def test_condition_of_nnz_numbers_is_a_row():
     W = Sparse(ring())
-    for call in (
-        lambda: W.masked_fill(W.values() > 0, 0),
-        lambda: torch.where(W > 0, W, torch.zeros_like(W)),
-    ):
-        with pytest.raises(NotImplementedError, match="row vector or holds one number"):
-            call()
+    assert torch.equal(W.masked_fill(W.values() > 0, 0), ring().masked_fill(W.values() > 0, 0))
+    assert_holds(torch.where(W > 0, W, torch.zeros_like(W)).keep(W.values() > 0), ring().relu())
     assert torch.equal(W.masked_fill(W.with_values(W.values() > 0), 0), ring().clamp(max=0))
 
 
