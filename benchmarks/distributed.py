@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import json
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the group and gloo's threads alive.
 from torch import Tensor, nn
 from torch.distributed import rpc
 
@@ -56,6 +58,13 @@ def _work(rank: int, folder: str, sizes: tuple[int, ...]) -> None:
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/rpc")
     rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+    _measure(rank, folder, sizes)
+    rpc.shutdown()
+    gc.collect()  # A wrapper that outlives the group keeps its threads, which can abort the exit.
+    dist.destroy_process_group()
+
+
+def _measure(rank: int, folder: str, sizes: tuple[int, ...]) -> None:
     results = {}
     for nnz in sizes:
         W = SparseParameter(uniform(nnz // 200, 20_000, 0.01))
@@ -70,8 +79,6 @@ def _work(rank: int, folder: str, sizes: tuple[int, ...]) -> None:
         dist.barrier()
     if rank == 0:
         Path(folder, "results").write_text(json.dumps(dict(sorted(results.items()))))
-    rpc.shutdown()
-    dist.destroy_process_group()
 
 
 def _medians(calls: tuple[Call, Call]) -> list[float]:

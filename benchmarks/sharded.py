@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import statistics
@@ -13,8 +14,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the group and gloo's threads alive.
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsemod
@@ -52,7 +54,7 @@ class _Traffic(TorchDispatchMode):
             return func(*args, **kwargs or {})
 
 
-def _one_matrix(reach: int) -> list[float]:
+def _one_matrix(mesh: DeviceMesh, reach: int) -> list[float]:
     """On one rank, with an ordinary `SparseParameter`."""
     from torch.distributed.tensor import DTensor, Shard
 
@@ -85,7 +87,7 @@ def _one_matrix(reach: int) -> list[float]:
     return [peak, held, traffic.received, seconds]
 
 
-def _fsdp(density: float) -> list[float]:
+def _fsdp(mesh: DeviceMesh, density: float) -> list[float]:
     """Against the same layers with a dense vector of values under FSDP, and whole indices."""
     from torch.distributed.fsdp import fully_shard
 
@@ -117,7 +119,6 @@ def _fsdp(density: float) -> list[float]:
         step()
         return step, model[1], optimizer
 
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     ours, theirs, alone = stepper(linear), stepper(WholeIndices), stepper(linear, False)
     times = [[time_once(each[0], "cpu") for each in (ours, theirs)] for _ in range(15)]
     held = (_held_bytes(layer.weight, optimizer) for _, layer, optimizer in (ours, alone))
@@ -129,10 +130,14 @@ def _work(
 ) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=ranks)
-    dist.all_reduce(figures := torch.tensor(job(argument), dtype=torch.float64), dist.ReduceOp.MAX)
+    mesh = init_device_mesh("cpu", (ranks,))
+    figures = torch.tensor(job(mesh, argument), dtype=torch.float64)
+    dist.all_reduce(figures, dist.ReduceOp.MAX)
     if rank == 0:
         Path(folder, "figures").write_text(json.dumps(figures.tolist()))
     dist.barrier()
+    getattr(mesh, "_pg_registry", {}).clear()  # DTensor's caches keep the mesh, and it the group.
+    gc.collect()  # A wrapper that outlives the group keeps its threads, which can abort the exit.
     dist.destroy_process_group()
 
 

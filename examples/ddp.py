@@ -4,28 +4,19 @@ torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/ddp.py
 """
 
 import argparse
+import gc
 import os
-import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the group and gloo's threads alive.
 from torch import nn
 
 from sparsemod import SparseParameter
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkpoint", type=Path, default="ddp.pt")
-    parser.add_argument("--steps", type=int, default=40, help="how many more steps to take")
-    options = parser.parse_args()
-    if "RANK" not in os.environ:
-        parser.error("start this with `torchrun --nproc-per-node 2`")
-
-    has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_gpus else "cpu")
-    dist.init_process_group("nccl" if has_gpus else "gloo", device_id=device if has_gpus else None)
+def train(options, device):
     rank = dist.get_rank()
 
     torch.manual_seed(rank)  # So each rank draws a pattern of its own.
@@ -57,10 +48,23 @@ def main():
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         torch.save(state | {"step": start + options.steps}, options.checkpoint)
         print(f"saved {options.checkpoint}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint", type=Path, default="ddp.pt")
+    parser.add_argument("--steps", type=int, default=40, help="how many more steps to take")
+    options = parser.parse_args()
+    if "RANK" not in os.environ:
+        parser.error("start this with `torchrun --nproc-per-node 2`")
+
+    has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_gpus else "cpu")
+    dist.init_process_group("nccl" if has_gpus else "gloo", device_id=device if has_gpus else None)
+    train(options, device)
     dist.barrier()
+    gc.collect()  # A wrapper that outlives the group keeps its threads, which can abort the exit.
     dist.destroy_process_group()
-    sys.stdout.flush()
-    os._exit(0)  # A thread of gloo that outlives the interpreter can abort the process.
 
 
 if __name__ == "__main__":

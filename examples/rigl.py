@@ -1,6 +1,7 @@
 """RigL (Evci et al., 2020) on two DDP ranks: drop the smallest weights, grow the most wanted."""
 
 import argparse
+import gc
 import math
 import os
 import sys
@@ -10,6 +11,7 @@ import digits
 import matplotlib.pyplot as plt
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the group and gloo's threads alive.
 from torch import nn
 
 import sparsemod
@@ -25,9 +27,7 @@ def draw(before, after, path):
     figure.savefig(path)
 
 
-def work(rank, folder, options):
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
-    torch.set_num_threads(1)
+def train(rank, options):
     (images, labels), test = digits.load()
     torch.manual_seed(rank)
     model = digits.network(128)
@@ -59,13 +59,18 @@ def work(rank, folder, options):
         moved = (before.index_of(model[0].weight.indices()) < 0).float().mean()
         print(f"Test accuracy at 90% sparsity: {digits.accuracy(model, *test):.1%}")
         print(f"Entries of the first layer that moved: {moved:.0%}")
-        print(f"Patterns identical on both ranks: {patterns[0] == patterns[1]}")
+        print(f"Patterns identical on both ranks: {patterns[0] == patterns[-1]}")
         draw(before, model[0].weight, options.picture)
         print(f"Saved {options.picture}")
+
+
+def work(rank, folder, options):
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
+    torch.set_num_threads(1)
+    train(rank, options)
     dist.barrier()
+    gc.collect()  # A wrapper that outlives the group keeps its threads, which can abort the exit.
     dist.destroy_process_group()
-    sys.stdout.flush()
-    os._exit(0)  # A thread of gloo that outlives the interpreter can abort the process.
 
 
 if __name__ == "__main__":

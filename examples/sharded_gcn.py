@@ -4,8 +4,8 @@ torchrun --nproc-per-node 3 --master-addr 127.0.0.1 examples/sharded_gcn.py [gra
 """
 
 import argparse
+import gc
 import os
-import sys
 import zipfile
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.distributed.nn  # Imported later, it would keep the group and gloo's threads alive.
 import torch.nn.functional as F
 from gcn import built_in_graph
 from torch import nn
@@ -155,11 +156,12 @@ def main():
     if has_gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if has_gpus else "gloo")
-    train(options, init_device_mesh("cuda" if has_gpus else "cpu", (dist.get_world_size(),)))
+    mesh = init_device_mesh("cuda" if has_gpus else "cpu", (dist.get_world_size(),))
+    train(options, mesh)
     dist.barrier()
+    getattr(mesh, "_pg_registry", {}).clear()  # DTensor's caches keep the mesh, and it the group.
+    gc.collect()  # A wrapper that outlives the group keeps its threads, which can abort the exit.
     dist.destroy_process_group()
-    sys.stdout.flush()
-    os._exit(0)  # A thread of gloo that outlives the interpreter can abort the process.
 
 
 if __name__ == "__main__":
