@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import time
@@ -23,6 +24,9 @@ Exchange = Callable[[Any], list[Any]]
 
 # What one rank may report to the others, each before its base class.
 _FAILURES = (PatternMismatchError, NotImplementedError, TypeError, ValueError, RuntimeError)
+
+_PROBE_SECONDS, _LONGEST_PAUSE = 1.0, 0.1
+_UNUSED_TAG = 0x5BA25E  # No message has it, so a probe takes none that is meant for the user.
 
 # For each group, where in its store the ranks meet, and how often they have.
 _meetings: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
@@ -65,18 +69,27 @@ def meet(note: Any, occasion: str, group: Any, device: torch.device) -> list[Any
 
     A collective would pair with whatever that rank does next, such as averaging gradients.
     """
-    store, timeout = dist.distributed_c10d._get_process_group_store(group), _timeout(group, device)
+    store = dist.distributed_c10d._get_process_group_store(group)
+    deadline = time.monotonic() + _timeout(group, device).total_seconds()
     way_out = "Make the same change on all ranks, at the same step."
     try:
-        place, meeting = _meetings.get(group) or (_new_place(store, group, timeout), 0)
+        place, meeting = _meetings.get(group) or (_new_place(store, group, deadline), 0)
         keys = _keys(f"{place}/{meeting}", group)
         store.set(keys[group.rank()], json.dumps([occasion, note]))
-        store.wait(keys, timeout)
-    except (RuntimeError, TimeoutError) as error:
+        _wait(lambda: keys, store, group, deadline)
+    except TimeoutError as error:
         raise PatternMismatchError(
             f"On this rank, {occasion}, but not on all others within the group's timeout. {way_out}"
         ) from error
+    except RuntimeError as error:
+        raise PatternMismatchError(
+            f"On this rank, {occasion}, but another rank has died or given up before it got there: "
+            f"see the error of that rank. {way_out}"
+        ) from error
     _meetings[group] = place, meeting + 1
+    if meeting:  # Whoever has come to this meeting has read the notes of the last.
+        with contextlib.suppress(RuntimeError):  # Not every store can delete.
+            store.delete_key(_keys(f"{place}/{meeting - 1}", group)[group.rank()])
     occasions, notes = zip(*map(json.loads, store.multi_get(keys)), strict=True)
     for rank, other in enumerate(occasions):
         if other != occasion:
@@ -90,22 +103,50 @@ def _keys(place: str, group: Any) -> list[str]:
     return [f"sparsemod/{place}/{rank}" for rank in range(group.size())]
 
 
-def _new_place(store: Any, group: Any, timeout: timedelta) -> str:
+def _new_place(store: Any, group: Any, deadline: float) -> str:
     """A name that all ranks know, and that no earlier run has used: a store outlives a restart.
 
     It is the hash of a fresh token from each rank, once all have signed that they read those.
     """
-    tokens, deadline = _keys("tokens", group), time.monotonic() + timeout.total_seconds()
+    tokens = _keys("tokens", group)
+    signed: list[str] = []
     store.set(tokens[group.rank()], uuid.uuid4().hex)
-    store.wait(tokens, timeout)
-    pause = 1e-3
-    while time.monotonic() < deadline:
+    _wait(lambda: tokens, store, group, deadline)
+
+    def sign() -> list[str]:
         place = hashlib.sha256(b"".join(store.multi_get(tokens))).hexdigest()[:16]
-        store.set(_keys(place, group)[group.rank()], "read")
-        if store.check(_keys(place, group)):
-            return place
-        time.sleep(pause := min(2 * pause, 0.5))
-    raise TimeoutError
+        if place not in signed:
+            store.set(_keys(place, group)[group.rank()], "read")
+        signed.append(place)
+        return _keys(place, group)
+
+    _wait(sign, store, group, deadline)
+    return signed[-1]
+
+
+def _wait(find_keys: Callable[[], list[str]], store: Any, group: Any, deadline: float) -> None:
+    """Until each rank has set its key. The store's own `wait` would not notice that one died."""
+    began = probed = time.monotonic()
+    while not store.check(keys := find_keys()):
+        if (now := time.monotonic()) > deadline:
+            raise TimeoutError
+        if now > probed + _PROBE_SECONDS:
+            probed = now
+            for rank, key in enumerate(keys):
+                if rank != group.rank() and _has_left(rank, group) and not store.check([key]):
+                    raise RuntimeError(f"The connection to rank {rank} of the group is closed.")
+        time.sleep(min(1e-4 + (now - began) / 10, _LONGEST_PAUSE))
+
+
+def _has_left(rank: int, group: Any) -> bool:
+    """Gloo refuses to await a message on a closed connection. Other backends do not tell."""
+    if "cpu:gloo" not in dist.get_backend_config(group):
+        return False
+    try:
+        group.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
+    except RuntimeError:
+        return True
+    return False
 
 
 def _timeout(group: Any, device: torch.device) -> timedelta:
