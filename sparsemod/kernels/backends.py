@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Protocol
 
 import torch
@@ -11,7 +11,7 @@ from torch._C import _dispatch_keys
 
 from sparsemod.kernels import choice, native, portable
 from sparsemod.kernels.extent import Extent, extent_of
-from sparsemod.kernels.long_rows import LongRows, long_rows
+from sparsemod.kernels.long_rows import LONG, LongRows, long_rows
 from sparsemod.kernels.native import bitmaps, patterns, sweeps
 from sparsemod.kernels.operand_checks import (
     check_contraction,
@@ -25,7 +25,7 @@ from sparsemod.kernels.portable import cusparse, dense, pairs
 from sparsemod.pattern import Pattern
 from sparsemod.pattern.caches import lasting
 from sparsemod.pattern.derived import resized
-from sparsemod.precision import HALF_DTYPES, summed, widened
+from sparsemod.precision import HALF_DTYPES, accumulable, summed, widened
 
 
 class Backend(Protocol):
@@ -84,6 +84,8 @@ with lasting():  # Any other layout, device, wrapper or lazy negation has other 
     _PLAIN_KEYS = _dispatch_keys(torch.empty(0, device="cpu"))
 
 _SUMMED_IN_FLOAT32 = (torch.float32, torch.complex64, *HALF_DTYPES)
+# PyTorch's routines add the terms of a dot product in turn, so more are taken in several runs.
+_MOST_TOKENS = 4 * LONG
 
 
 def _backend(pattern: Pattern, x: Tensor, way: str, meets_zeros: Tensor | None) -> Backend:
@@ -161,8 +163,26 @@ def sampled(pattern: Pattern, a: Tensor, b: Tensor, dim: int) -> Tensor:
     if not pattern.nnz or not a.numel():
         return a.new_zeros(pattern.nnz)
     dtype, a, b, extent = a.dtype, plain(a), plain(b), extent_of(a.shape, dim)
+    if _has_long_dots(pattern, b, extent):
+        total = accumulable(a.new_zeros(pattern.nnz))
+        for left, right in _token_runs(extent, a, b):
+            total += sampled(pattern, widened(left), widened(right), -2)
+        return total.to(dtype)
     backend = _backend(pattern, b, choice.way_for(pattern, b, extent, False, True), None)
     return _cast(backend.sampled(pattern, _cast(a, b.dtype), b, extent), dtype)
+
+
+def _has_long_dots(pattern: Pattern, x: Tensor, extent: Extent) -> bool:
+    is_long = extent[0] * extent[1] > _MOST_TOKENS and x.dtype in _SUMMED_IN_FLOAT32
+    return is_long and x.is_cpu and not native.covers(pattern, x)
+
+
+def _token_runs(extent: Extent, *operands: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Views of shape ``(batch, size, width)`` of each operand, with a part of the tokens each."""
+    batch, width = extent
+    items = (each.view(batch, -1, width).split(max(1, LONG // width)) for each in operands)
+    for run in zip(*items, strict=True):
+        yield from zip(*(each.split(LONG, 2) for each in run), strict=True)
 
 
 def gradients(
@@ -178,6 +198,13 @@ def gradients(
     if not pattern.nnz or not x.numel():
         return values.new_zeros(values.shape), x.new_zeros(x.shape)
     dtype, extent = x.dtype, extent_of(x.shape, dim)
+    if _has_long_dots(pattern, x, extent):
+        total, grad_x = accumulable(torch.zeros_like(values)), torch.empty_like(x)
+        for target, *run in _token_runs(extent, grad_x, x, grad):
+            dots, part = gradients(pattern, values, widened(run[0]), widened(run[1]), -2, transpose)
+            total += dots
+            target.copy_(part)
+        return total.to(dtype), grad_x
     if dtype.is_complex:
         values, x = values.conj_physical(), x.conj_physical()
     way = choice.way_for(pattern, x, extent, not transpose, True)

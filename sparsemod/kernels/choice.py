@@ -21,7 +21,6 @@ from sparsemod.pattern.streams import is_capturing
 SWEEP, FEW_TOKENS, DENSE = "sweep", "few_tokens", "dense"
 
 _MOST_SCATTERED = 32  # Up to here at least, a transposed sweep needs no transposed pattern.
-_MOST_TOKEN_COLUMNS = 1 << 17  # Beyond that, float32 sums of a row would lose digits.
 
 
 def way_for(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: bool) -> str:
@@ -40,7 +39,7 @@ def way_for(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: 
         SWEEP: density * (per_entry + (0.044 if dots else 0.026) * tokens),
         DENSE: products * (0.45 + 0.009 * tokens),
     }
-    if not dots and 1 in extent and pattern.shape[1] <= _MOST_TOKEN_COLUMNS:
+    if not dots and 1 in extent:
         # Without wide vectors, a bitmap is expanded lane by lane.
         costs[FEW_TOKENS] = (0.04 + 0.015 * tokens) * (6 if native.build == "generic" else 1)
     return min(costs, key=costs.__getitem__)

@@ -59,8 +59,10 @@ def _convolve(weight: Pattern, fields: Any, given: Operands, roles: Sequence[int
 
 
 def _backend(weight: Pattern, windows: Windows, given: Operands, roles: Sequence[int]) -> Any:
-    """The quickest way, unless it would multiply inf or NaN by zeros of its own."""
+    """The quickest way, unless it would lose digits, or multiply inf or NaN by zeros of its own."""
     backend = _quickest(weight, windows, batch_in(given))
+    if backend is shifts and shifts.has_long_rows(weight, windows, roles):
+        return patches
     if backend is dense:
         meet_zeros = [X] if Y in roles else [Y] if X in roles else []
     else:

@@ -10,12 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsemod.errors import unsupported
-from sparsemod.precision import widened
+from sparsemod.kernels.long_rows import LONG
+from sparsemod.precision import accumulable, widened
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.groups import Dims, Groups, power
 from sparsemod.tensor.handlers import implements_unary, spellings
-from sparsemod.tensor.operands import densified, matrix_parts, sample, wrap_dim
+from sparsemod.tensor.operands import densified, matrix_parts, may_have_derivative, sample, wrap_dim
 from sparsemod.tensor.sparse import wrap
+
+_RUN = 256
 
 
 def _floating(input: Sparse, dtype: torch.dtype | None) -> Tensor:
@@ -41,14 +44,25 @@ def vector_norm(
 def _norms(groups: Groups, values: Tensor, ord: Any) -> Tensor:
     if isinstance(ord, str) or -math.inf < ord < 0:
         raise unsupported("norm", f"of order {ord!r} does not cover sparse tensors")
-    if groups.is_whole and abs(ord) != math.inf:
-        return torch.linalg.vector_norm(values, ord)  # type: ignore[no-any-return]
+    if groups.is_whole and 0 < ord < math.inf:
+        return _whole_norm(values, ord).to(values.real.dtype)
     magnitudes = values.abs()
     if abs(ord) == math.inf:
         return groups.extreme(magnitudes, "amax" if ord > 0 else "amin")
     if ord == 0:
         return groups.sum(values != 0).to(magnitudes.dtype)
     return power(groups.sum(power(widened(magnitudes), ord)), 1 / ord).to(magnitudes.dtype)
+
+
+def _whole_norm(values: Tensor, ord: float) -> Any:
+    """On the CPU, PyTorch adds the terms of a norm one after the other."""
+    norm = torch.linalg.vector_norm
+    if torch.compiler.is_compiling() or not values.is_cpu or values.numel() <= LONG:
+        return norm(values, ord)
+    if may_have_derivative(values):  # The norm of a run of zeros has no second derivative.
+        return norm(accumulable(values), ord)
+    runs, rest = widened(values).flatten().tensor_split([values.numel() // _RUN * _RUN])
+    return norm(accumulable(torch.cat([norm(runs.view(-1, _RUN), ord, 1), rest.abs()])), ord)
 
 
 @implements_unary(F.normalize)

@@ -19,7 +19,7 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _FOR_PATTERNS = ("sort", "decode", "transpose", "product_pattern")
 _FOR_VALUES = (
     *("matmul", "matvec", "vecmat", "scatter", "scatter_suits", "extremes"),
-    *("few_tokens", "to_dense_rows", "from_dense_rows", "sparse_product", "shifted"),
+    *("few_tokens", "to_dense_rows", "from_dense_rows", "sparse_product", "sweep_runs"),
 )
 
 #: By name and dtype. Each takes an array of 64-bit words, and returns whether memory sufficed.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sparsemod.kernels import native
+from sparsemod.kernels.long_rows import LONG, long_rows
 from sparsemod.kernels.native.grids import Grid, Lines, grid_for
 from sparsemod.kernels.native.sweeps import with_columns
 from sparsemod.kernels.windows import (
@@ -41,6 +42,16 @@ def convolve(weight: Pattern, windows: Windows, given: Operands, roles: Sequence
     return wanted
 
 
+def has_long_rows(weight: Pattern, windows: Windows, roles: Sequence[int]) -> bool:
+    """Whether a result would have too many terms to add them one after the other."""
+    if Y in roles:
+        return long_rows(as_matrix(weight, windows.groups), False) is not None
+    if X not in roles or math.prod(weight.shape) <= LONG * weight.shape[1]:
+        return False
+    matrix, _ = _backward_matrix(weight, windows.groups, grid_for(weight.shape, windows).phases)
+    return long_rows(matrix, False) is not None
+
+
 def _forward(weight: Pattern, groups: int, grid: Grid, given: Operands, wanted: Operands) -> None:
     values, x, y = widened(given[VALUES]), given[X], wanted[Y]
     sweep = _sweep(
@@ -57,7 +68,7 @@ def _backward(weight: Pattern, groups: int, grid: Grid, given: Operands, wanted:
     y, (matrix, order) = given[Y], _backward_matrix(weight, groups, grid.phases)
     dtype = widened(y[:0]).dtype
     values = given[VALUES].index_select(0, order).to(dtype) if X in wanted else None
-    dots = y.new_zeros(weight.nnz, dtype=dtype) if VALUES in wanted else None
+    dots = y.new_zeros(weight.nnz, dtype=torch.float64) if VALUES in wanted else None
     shifts = [-shift for shift in grid.shifts]
     sweep = _sweep(matrix, dtype, 1, [0] * len(shifts), shifts, is_training=True)
     if X in wanted and grid.skips_pixels:
@@ -113,7 +124,7 @@ def _sweep(
         starts = lines * source.stride + lines.new_tensor(shifts)
         rows = *matrix.shape, pointers.data_ptr(), columns.data_ptr(), column_bytes
         runs = starts.data_ptr(), source.width, source.stride, tile, source.address
-        native.call("shifted", dtype, *native.pool(), *rows, *runs, *addresses)
+        native.call("sweep_runs", dtype, *native.pool(), *rows, *runs, *addresses)
 
     return sweep
 

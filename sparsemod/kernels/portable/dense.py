@@ -5,13 +5,14 @@ An absent entry becomes a zero there, so whatever it multiplies must be finite. 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch._C import _DisableAutocast
 
 from sparsemod.kernels.extent import Extent
+from sparsemod.kernels.long_rows import LONG
 from sparsemod.kernels.native import bitmaps
 from sparsemod.kernels.portable import shaped
 from sparsemod.kernels.windows import (
@@ -26,10 +27,11 @@ from sparsemod.kernels.windows import (
     new_results,
 )
 from sparsemod.pattern import Pattern
-from sparsemod.precision import HALF_DTYPES, widened
+from sparsemod.precision import HALF_DTYPES, accumulable, widened
 
 PANEL_ELEMENTS = 1 << 20
 _ACCELERATOR_PANELS = 16
+_MOST_CACHED = 1 << 16  # Adding up a result of so many elements costs next to nothing.
 
 
 def product(
@@ -38,9 +40,12 @@ def product(
     x = _by_token(x, extent)
     result = _new_tokens(x, pattern.shape[transpose], extent)
     with _DisableAutocast():
-        for rows, panel in _panels(pattern, x):
-            _spread(pattern, values, rows, panel)
-            _multiply(x, rows, panel, transpose, result)
+        panels = _spread_panels(pattern, values, x)
+        if transpose:
+            _sum_products(((x[:, rows], panel) for rows, panel in panels), x.shape[1], result)
+        else:
+            for rows, panel in panels:
+                _sum_products([(x, panel.t())], x.shape[1], result[:, rows])
     return _restored(result, extent, shape)
 
 
@@ -84,11 +89,25 @@ def convolve(weight: Pattern, windows: Windows, given: Operands, roles: Sequence
     return results
 
 
-def _multiply(x: Tensor, rows: slice, panel: Tensor, transpose: bool, result: Tensor) -> None:
-    if transpose:
-        result.addmm_(x[:, rows], panel, beta=1 if rows.start else 0)
-    else:
-        result[:, rows].addmm_(x, panel.t(), beta=0)
+def _sum_products(factors: Iterable[tuple[Tensor, Tensor]], length: int, result: Tensor) -> None:
+    """Put the sum of all ``a @ b``, which have `length` terms together, into `result`.
+
+    For some shapes, the dense kernel of a CPU adds one term after the other. So a long sum is
+    taken in runs, and those are added in double precision.
+    """
+    run, earlier, terms = length, None, 0
+    if length > LONG and result.is_cpu:
+        run = LONG // 8 if result.numel() <= _MOST_CACHED else LONG
+    for a, b in factors:
+        for start in range(0, len(b), run):
+            if terms >= run:
+                earlier = accumulable(result).clone() if earlier is None else earlier.add_(result)
+                terms = 0
+            part = slice(start, start + run)
+            result.addmm_(a[:, part], b[part], beta=1 if terms else 0)
+            terms += min(run, len(b) - start)
+    if earlier is not None:
+        result.copy_(earlier.add_(result))
 
 
 def _by_token(x: Tensor, extent: Extent) -> Tensor:
@@ -113,6 +132,12 @@ def _panels(pattern: Pattern, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
     for start in range(0, rows, step):
         end = min(start + step, rows)
         yield slice(start, end), scratch[: end - start]
+
+
+def _spread_panels(pattern: Pattern, values: Tensor, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    for rows, panel in _panels(pattern, x):
+        _spread(pattern, values, rows, panel)
+        yield rows, panel
 
 
 def _spread(pattern: Pattern, values: Tensor, rows: slice, panel: Tensor) -> None:

@@ -25,7 +25,7 @@ from sparsemod.kernels.windows import (
     new_results,
 )
 from sparsemod.pattern import Pattern
-from sparsemod.precision import widened
+from sparsemod.precision import accumulable, widened
 
 
 def convolve(weight: Pattern, windows: Windows, given: Operands, roles: Sequence[int]) -> Operands:
@@ -33,7 +33,7 @@ def convolve(weight: Pattern, windows: Windows, given: Operands, roles: Sequence
     matrix, counts = as_matrix(weight, windows.groups), windows.counts(weight.shape)
     taps = [_under_tap(tap, windows.stride, counts) for tap in windows.taps(weight.shape)]
     margins = [margin for margin in reversed(windows.padding) for _ in range(2)]
-    dots = widened(wanted[VALUES]).zero_() if VALUES in wanted else None
+    dots = accumulable(wanted[VALUES]).zero_() if VALUES in wanted else None
     for items in chunks(batch_in(given), max(matrix.shape) * math.prod(counts)):
         # With channels first, the batch joins the positions in the width of one product.
         if X in given:

@@ -25,6 +25,6 @@ TYPED_ENTRY_POINT(few_tokens, FewTokens)
 TYPED_ENTRY_POINT(to_dense_rows, DenseRows)
 TYPED_ENTRY_POINT(from_dense_rows, DenseRows)
 TYPED_ENTRY_POINT(sparse_product, SparseProduct)
-TYPED_ENTRY_POINT(shifted, Shifted)
+TYPED_ENTRY_POINT(sweep_runs, Shifted)
 
 }  // namespace sparsemod::TYPED

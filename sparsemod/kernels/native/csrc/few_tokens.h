@@ -12,6 +12,7 @@
 namespace sparsemod::TYPED {
 
 constexpr int kTokens = 4, kRows = kVectorBytes == 64 ? 4 : 2;
+constexpr int64_t kLongestSum = 256;  // So many terms are added in `Real`, and those sums in double.
 
 struct FewTokens {
   Product product;  // x and the result are (batch, size), or with a batch of 1 (size, width).
@@ -36,34 +37,40 @@ void multiply_block(const Tokens t, int64_t row, int64_t step, int64_t token) {
   const Real* const x = t.x + token * t.x_stride;
   Real* const y = t.y + token * t.y_stride;
 
-  Vec held[Rows][Count];  // The sums, or for the transpose the factors.
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int k = 0; k < Count; ++k) held[r][k] =
-        Vec{} + (Transposed ? x[k * t.x_stride + row + r * step] : 0);
-  }
-  for (int64_t column = 0, end = t.matrix.columns; column < end; column += kLanes) {
-    Vec weights[Rows];
+  double totals[Rows * Count] = {};
+  for (int64_t column = 0; column < t.matrix.columns;) {
+    Vec held[Rows][Count];  // The sums, or for the transpose the factors.
     UNROLL for (int r = 0; r < Rows; ++r) {
-      readers[r].prefetch(1024);
-      weights[r] = readers[r].at(column);
+      UNROLL for (int k = 0; k < Count; ++k) held[r][k] =
+          Vec{} + (Transposed ? x[k * t.x_stride + row + r * step] : 0);
     }
-    UNROLL for (int k = 0; k < Count; ++k) {
-      Vec piece = load(Transposed ? y + k * t.y_stride + column : x + k * t.x_stride + column);
+    const int64_t end =
+        Transposed ? t.matrix.columns : std::min(column + kLongestSum * kLanes, t.matrix.columns);
+    for (; column < end; column += kLanes) {
+      Vec weights[Rows];
       UNROLL for (int r = 0; r < Rows; ++r) {
-        Transposed ? piece += weights[r] * held[r][k] : held[r][k] += weights[r] * piece;
+        readers[r].prefetch(1024);
+        weights[r] = readers[r].at(column);
       }
-      if (Transposed) store(y + k * t.y_stride + column, piece);
+      UNROLL for (int k = 0; k < Count; ++k) {
+        Vec piece = load(Transposed ? y + k * t.y_stride + column : x + k * t.x_stride + column);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          Transposed ? piece += weights[r] * held[r][k] : held[r][k] += weights[r] * piece;
+        }
+        if (Transposed) store(y + k * t.y_stride + column, piece);
+      }
     }
+    if (Transposed) return;
+    // Summing `held` itself makes GCC keep it in memory throughout.
+    Real lanes[Rows * Count][kLanes];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int k = 0; k < Count; ++k) store(lanes[r * Count + k], held[r][k]);
+    }
+    asm volatile("" : : "r"(lanes) : "memory");
+    for (int i = 0; i < Rows * Count; ++i) totals[i] += sum(load(lanes[i]));
   }
-  if (Transposed) return;
-  Real lanes[Rows * Count]
-            [kLanes];  // Summing `held` itself makes GCC keep it in memory throughout.
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int k = 0; k < Count; ++k) store(lanes[r * Count + k], held[r][k]);
-  }
-  asm volatile("" : : "r"(lanes) : "memory");
   for (int i = 0; i < Rows * Count; ++i) {
-    y[i % Count * t.y_stride + row + i / Count * step] = sum(load(lanes[i]));
+    y[i % Count * t.y_stride + row + i / Count * step] = Real(totals[i]);
   }
 }
 
@@ -92,17 +99,19 @@ inline void multiply_entries(const Tokens& t, Range rows, bool is_transposed) {
     const Real* const x = t.x + token * t.x_stride;
     Real* const y = t.y + token * t.y_stride;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      if (!is_transposed) y[row] = 0;
+      double total = 0;
       t.matrix.each_in_row(row, [&](int64_t entry, int64_t column) {
-        y[is_transposed ? column : row] += Real(t.values[entry]) * x[is_transposed ? row : column];
+        const Real value = t.values[entry];
+        if (is_transposed) y[column] += value * x[row];
+        if (!is_transposed) total += value * x[column];
       });
+      if (!is_transposed) y[row] = Real(total);
     }
   }
 }
 
 template <class Number>
 void few_tokens_of(const Product& p, bool is_transposed) {
-  constexpr int64_t kLongestSum = 4096, kMostParts = 256;
   const Matrix& matrix = p.matrix;
   const int64_t count = p.batch * p.width, first_last = first_last_row(matrix);
   const int64_t inputs = is_transposed ? matrix.rows : matrix.columns;
@@ -112,11 +121,10 @@ void few_tokens_of(const Product& p, bool is_transposed) {
   const int64_t x_stride = round_up(inputs, 16) + 16, y_stride = round_up(outputs, 16) + 16;
 
   // The transpose adds into all outputs from every row, so each part has outputs of its own.
-  const int64_t sums =
-      is_transposed
-          ? pool.threads * std::min(kMostParts, ceil_div(inputs, pool.threads * kLongestSum))
-          : 1;
-  const Scratch<Real> scratch(count * (x_stride + sums * y_stride));
+  const int64_t sums = is_transposed ? std::clamp<int64_t>(inputs / 16, 1, pool.threads) : 1;
+  const int64_t y_size = count * y_stride;
+  const Scratch<Real> scratch(count * x_stride + sums * y_size);
+  const Buffer<double> totals(is_transposed ? sums * y_size : 0);
   Real *const x = scratch.data(), *const y = x + count * x_stride;
   const auto* const source = reinterpret_cast<const Number*>(p.x);
   p.width == 1 ? copy_rows(source, inputs, x, x_stride, count, inputs)
@@ -130,24 +138,28 @@ void few_tokens_of(const Product& p, bool is_transposed) {
 
   const int64_t parts = is_transposed ? sums : std::min(pool.fine_tasks(), 2 * pool.threads);
   pool.run(parts, [&](int64_t i) {
-    const Tokens t{matrix,
-                   p.values,
-                   count,
-                   x_stride,
-                   y_stride,
-                   x,
-                   y + (is_transposed ? i * count * y_stride : 0)};
+    const Tokens t{matrix, p.values, count, x_stride, y_stride, x, y + is_transposed * i * y_size};
     const Range rows = Range{0, matrix.rows}.part(i, parts, kRows);
-    if (is_transposed) std::fill_n(t.y, count * y_stride, 0);
-    if (!is_finite) return multiply_entries(t, rows, is_transposed);
-    is_transposed ? multiply_tokens<true>(t, rows, first_last)
-                  : multiply_tokens<false>(t, rows, first_last);
+    if (!is_transposed) {
+      return is_finite ? multiply_tokens<false>(t, rows, first_last)
+                       : multiply_entries(t, rows, false);
+    }
+    double* const total = totals.data() + i * y_size;
+    std::fill_n(total, y_size, 0.0);
+    std::fill_n(t.y, y_size, 0);
+    for (int64_t row = rows.begin; row < rows.end; row += kLongestSum) {
+      const Range run{row, std::min(row + kLongestSum, rows.end)};
+      is_finite ? multiply_tokens<true>(t, run, first_last) : multiply_entries(t, run, true);
+      for (int64_t at = 0; at < y_size; ++at) total[at] += t.y[at], t.y[at] = 0;
+    }
   });
 
-  for (int64_t part = 1; part < sums; ++part) {
-    const Real* const other = y + part * count * y_stride;
-    for (int64_t i = 0; i < count * y_stride; i += kLanes)
-      store(y + i, load(y + i) + load(other + i));
+  if (is_transposed) {
+    double* const total = totals.data();
+    for (int64_t part = 1; part < sums; ++part) {
+      for (int64_t at = 0; at < y_size; ++at) total[at] += total[part * y_size + at];
+    }
+    std::copy_n(total, y_size, y);
   }
   auto* const result = reinterpret_cast<Number*>(p.result);
   p.width == 1 ? copy_rows(y, y_stride, result, outputs, count, outputs)

@@ -1,6 +1,8 @@
 // Products with a dense matrix or a batch, and their gradients: plans them and runs the sweeps.
 #pragma once
 
+#include <vector>
+
 #include "fold.h"
 #include "panel.h"
 #include "plan.h"
@@ -9,6 +11,7 @@
 namespace sparsemod::TYPED {
 
 constexpr int64_t kBlockRows = 128;  // Transposed at a time, so that they stay in the cache.
+constexpr int64_t kMostPanels = 256;  // So many add to a dot in `Real`, and those sums in double.
 
 // One task: a chunk of the matrix's rows, swept once for each panel of a group of items.
 template <bool Packed>
@@ -35,6 +38,14 @@ class Task {
         cursors_(plan.tiles > 1 ? rows.size() : 0) {}
 
   void run(Range items) {
+    run_panels(items);
+    if (totals_.empty()) return;
+    set_dots_aside();
+    std::copy(totals_.begin(), totals_.end(), dots_ + p_.matrix.pointers[rows_.begin]);
+  }
+
+ private:
+  void run_panels(Range items) {
     const Range columns{0, p_.width};
     if (plan_.folds) {
       const int64_t granule = std::max<int64_t>(1, kLanes / columns.size());
@@ -52,14 +63,22 @@ class Task {
     }
   }
 
- private:
+  // With this many panels there is no `order`, so the dots of a task lie side by side.
+  void set_dots_aside() {
+    const int64_t first = p_.matrix.pointers[rows_.begin];
+    totals_.resize(p_.matrix.pointers[rows_.end] - first);
+    for (size_t i = 0; i < totals_.size(); ++i) totals_[i] += dots_[first + i];
+    panels_ = 0;
+  }
+
   void run_panel(Panel panel) {
+    if (dots_ && panels_ == kMostPanels) set_dots_aside();
     const int64_t stride = round_up(panel.width(), kLanes);
     Number* const tile = Packed ? scratch_.data() : nullptr;
     Number* const partner_block = tile + tile_size_;
     Number* const result_block = partner_block + (dots_ ? block_size_ : 0);
 
-    Sweep<Number> job{p_.matrix, p_.values, dots_, has_swept_};
+    Sweep<Number> job{p_.matrix, p_.values, dots_, panels_ > 0};
     job.order = p_.order;
     job.width = panel.width();
     job.prefetches = plan_.prefetches;
@@ -88,7 +107,7 @@ class Task {
       }
       if (has_blocks_ && p_.values) unpack(result_block, stride, result_, panel, job.rows);
     }
-    has_swept_ = true;
+    ++panels_;
   }
 
   template <class T>
@@ -106,7 +125,8 @@ class Task {
   const int64_t block_rows_, stride_, tile_size_, block_size_;
   const Scratch<Number> scratch_;
   const Buffer<int32_t> cursors_;
-  bool has_swept_ = false;
+  int64_t panels_ = 0;          // How many have added to the dots.
+  std::vector<double> totals_;  // The dots of the panels before those.
 };
 
 inline void run_plan(Product p, const Plan& plan) {

@@ -23,7 +23,7 @@ struct Shifted {
   const Real *x, *values;
   Real* result;
   const Real* partner;
-  Real* dots;
+  double* dots;  // Each gets a term from every panel of every image.
 };
 
 // The entries of `rows` from their `cursors` to the end of `tile`, for a panel of `Vectors`.
@@ -68,7 +68,7 @@ void sweep_panels(const Shifted& s, Range rows, int64_t first, int32_t* cursors)
   if constexpr (Vectors > 1) sweep_panels<Vectors / 2, Product, Dots>(s, rows, first, cursors);
 }
 
-inline void shifted(const Shifted& s) {
+inline void sweep_runs(const Shifted& s) {
   constexpr int kForOne = 8, kForBoth = kVectorBytes == 64 ? 8 : 4;  // As registers allow.
   const auto sweep = !s.dots     ? sweep_panels<kForOne, true, false>
                      : !s.values ? sweep_panels<kForOne, false, true>
