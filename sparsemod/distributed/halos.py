@@ -23,6 +23,7 @@ from sparsemod.pattern.encodings import is_countable
 from sparsemod.pattern.ordering import index_dtype
 from sparsemod.precision import widened
 from sparsemod.tensor import Sparse
+from sparsemod.tensor.factors import in_one_dtype, without_autocast
 from sparsemod.tensor.sparse import describe, require_matrix, wrap
 
 
@@ -103,7 +104,9 @@ def local_matrix(
     return wrap(values.to_local().view(-1), local), rows, columns
 
 
-def product(name: str, W: ShardedSparse, x: DTensor, dim: int, transpose: bool) -> DTensor:
+def product(
+    name: str, W: ShardedSparse, x: DTensor, dim: int, transpose: bool, bias: Tensor | None = None
+) -> DTensor:
     """The matrix or its transpose, applied along `dim` of `x`, and sharded along it."""
     local, rows, columns = local_matrix(name, W, x)
     source, target = (rows, columns) if transpose else (columns, rows)
@@ -115,5 +118,9 @@ def product(name: str, W: ShardedSparse, x: DTensor, dim: int, transpose: bool) 
     dim += x.dim()
     halo = source.fetch(x, dim)
     flat = halo.reshape(len(halo), math.prod(halo.shape[1:]))
-    parts = (flat.t() @ local).t() if transpose else local @ flat
-    return target.deliver(parts.reshape(len(parts), *halo.shape[1:]), dim)
+    values, flat = in_one_dtype(name, local.values(), flat)
+    local, flat = wrap(widened(values), local._pattern), widened(flat)  # Rounded after all sums.
+    with without_autocast(flat):
+        parts = (flat.t() @ local).t() if transpose else local @ flat
+    result = target.deliver(parts.reshape(len(parts), *halo.shape[1:]), dim)
+    return (result if bias is None else result + bias.to(values.dtype)).to(values.dtype)  # type: ignore[return-value]

@@ -13,6 +13,7 @@ from sparsemod.distributed import meshes
 from sparsemod.distributed.halos import local_matrix, product
 from sparsemod.distributed.sharded import COMMUNICATING, SHARED, ShardedSparse
 from sparsemod.errors import name_of
+from sparsemod.precision import HALF_DTYPES
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.operands import wrap_dim
 from sparsemod.tensor.pointwise import AUTOGRAD, IN_PLACE, QUESTIONS, ZERO_PRESERVING
@@ -61,8 +62,7 @@ def sparse_mm(sparse: Any, dense: Any, reduce: str = "sum") -> Any:
 def linear(input: Any, weight: Any, bias: Tensor | None = None) -> Any:
     if not isinstance(weight, ShardedSparse):
         return NotImplemented
-    result = product("linear", weight, input, -1, transpose=False)
-    return result if bias is None else result + bias.to(result.dtype)
+    return product("linear", weight, input, -1, transpose=False, bias=bias)
 
 
 def sum_(input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
@@ -73,8 +73,11 @@ def sum_(input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = Non
         return total.reshape([1] * input.dim()) if keepdim else total  # type: ignore[no-any-return]
     local, *halos = local_matrix("sum", input)
     kept = 1 - dims.pop()
-    sums = local.sum(1 - kept, dtype=dtype)
-    return halos[kept].deliver(sums[:, None] if keepdim else sums, kept if keepdim else 0)
+    terms = local if dtype is None else local.to(dtype)
+    is_half = terms.dtype in HALF_DTYPES  # It is rounded after the sum over the ranks.
+    sums = terms.sum(1 - kept, dtype=torch.float32 if is_half else dtype)
+    total = halos[kept].deliver(sums[:, None] if keepdim else sums, kept if keepdim else 0)
+    return total.to(terms.dtype) if is_half else total
 
 
 def norm(input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:

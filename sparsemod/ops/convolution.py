@@ -14,7 +14,7 @@ from sparsemod.kernels import derivatives
 from sparsemod.kernels.windows import Windows, X, Y
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
-from sparsemod.tensor.factors import in_one_dtype
+from sparsemod.tensor.factors import in_one_dtype, unrounded
 from sparsemod.tensor.handlers import implements, spellings
 from sparsemod.tensor.operands import parts_on
 from sparsemod.tensor.sparse import describe, is_plain
@@ -174,10 +174,13 @@ def _result(
         raise RuntimeError(
             f"`{name}` needs a bias of shape ({shape[1]},), but got {describe(bias)}."
         )
+    if bias is not None:
+        bias, _ = in_one_dtype(name, bias, batch)
+        values, batch = unrounded(values), unrounded(batch)  # The bias is a term of the sum.
     if values.is_meta:
         result = (values.sum() * batch.sum()).expand(shape).clone()
     else:
         result = derivatives.convolution(weight, values, batch, role, *windows)
     if bias is not None:
-        result = result + in_one_dtype(name, bias, result)[0].view(-1, *[1] * len(windows.size))
+        result = (result + bias.view(-1, *[1] * len(windows.size))).to(bias.dtype)
     return result if is_batched else result.squeeze(0)

@@ -9,6 +9,7 @@ matrices.
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from sparsemod.pattern.vectors import with_vectors, without_vectors
 from sparsemod.precision import summed
 from sparsemod.tensor import Sparse, dimensions
 from sparsemod.tensor.contraction import contract
-from sparsemod.tensor.factors import in_one_dtype
+from sparsemod.tensor.factors import cast_like, in_one_dtype, unrounded
 from sparsemod.tensor.handlers import implements, spellings
 from sparsemod.tensor.operands import colocate, sample, shape_of
 from sparsemod.tensor.sparse import wrap
@@ -53,7 +54,12 @@ def einsum(equation: str, *operands: Any, path: Any = None) -> Tensor:
         )
     if not all(isinstance(operand, Tensor) for operand in operands):
         raise TypeError(f"`einsum` takes tensors, but got {[type(o).__name__ for o in operands]}.")
-    first, second = colocate(*operands)
+    return cast_like(
+        partial(torch.einsum, equation), partial(_einsum, equation), *colocate(*operands)
+    )
+
+
+def _einsum(equation: str, first: Any, second: Any) -> Tensor:
     shapes = shape_of(first), shape_of(second)
     (ours, theirs), result = parse(equation, shapes)
     sizes = dict(zip(ours + theirs, (*shapes[0], *shapes[1]), strict=True))
@@ -71,8 +77,10 @@ def einsum(equation: str, *operands: Any, path: Any = None) -> Tensor:
     if len(term.sparse) > 2 and set(term.sparse[-2:]) <= set(result) and set(theirs) <= set(ours):
         # A weighted sum of matrices, as in ``"bij,b->ij"``, is as sparse as they are.
         kept = term.sparse + [label for label in term.dense if label in result]
+        dtype = torch.result_type(term.values, x)
+        term, x = term._replace(values=unrounded(term.values)), unrounded(x)
         term = _projected(_term(_entrywise(term, x, theirs, kept, sizes), kept), result)
-        return _entrywise(term, term.values.new_ones(()), [], result, sizes)
+        return _entrywise(term, term.values.new_ones(()), [], result, sizes).to(dtype)
     return _dense_product(_projected(term, theirs + result), x, theirs, result, sizes)
 
 
@@ -152,6 +160,9 @@ def _dense_product(
     columns = [label for label in term.sparse if label in labels]
     head = [label for label in term.dense if label in labels + result]
     free = [label for label in labels if label not in columns + head]
+    dtype = x.dtype
+    if not set(head) <= set(result):  # The products of the heads will be added up.
+        values, x = unrounded(values), unrounded(x)
     values = _arranged(values, [_ENTRY, *term.dense], [_ENTRY, *head])
     groups = tuple([tuple(map(term.sparse.index, side)) for side in (rows, columns)])
     transpose = groups == ((1,), (0,))
@@ -171,4 +182,4 @@ def _dense_product(
         x = x.reshape(count(before), count(columns), count(after))
         product = derivatives.product(pattern, values, x, -2, transpose)
     order = before + rows + head + after
-    return _arranged(product.view([sizes[label] for label in order]), order, result)
+    return _arranged(product.view([sizes[label] for label in order]), order, result).to(dtype)

@@ -15,10 +15,16 @@ from sparsemod.kernels import derivatives
 from sparsemod.pattern.derived import resized
 from sparsemod.pattern.products import product_pattern
 from sparsemod.pattern.traced import TracedTranspose
-from sparsemod.precision import HALF_DTYPES, widened
+from sparsemod.precision import widened
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.contraction import Labels, batch_labels, contract
-from sparsemod.tensor.factors import as_autocast, in_one_dtype
+from sparsemod.tensor.factors import (
+    as_autocast,
+    cast_like,
+    in_one_dtype,
+    unrounded,
+    without_autocast,
+)
 from sparsemod.tensor.handlers import implements, spellings
 from sparsemod.tensor.operands import (
     as_operand,
@@ -61,8 +67,8 @@ def _with_dense(
     if not (values.is_cpu and x.is_cpu) and values.device != x.device:
         values, pattern = parts_on(sparse, x.device)
     values, x = in_one_dtype(name, values, x)
-    if is_unrounded and x.dtype in HALF_DTYPES:
-        x = derivatives.converted(x, torch.float32)
+    if is_unrounded:
+        x = unrounded(x)
     shape = x.shape
     if len(shape) < -dim or shape[dim] != pattern.shape[not transpose]:
         is_left = dim == -2 or not (transpose or name == "linear")
@@ -111,7 +117,11 @@ def _product(name: str, left: Tensor, right: Tensor, is_unrounded: bool = False)
     elif is_plain(right) and left.dim() > left.sparse_dim() > 1 and right.dim() in (1, 2):
         _matmul_labels(name, left, right)
         # Each entry's vector is multiplied by itself, as when heads are mixed.
-        return left.with_values(torch.matmul(colocate(left, right)[0].values(), right))
+        vectors, right = in_one_dtype(name, colocate(left, right)[0].values(), right)
+        if is_unrounded:
+            vectors, right = unrounded(vectors), unrounded(right)
+        with without_autocast(right):
+            return left.with_values(torch.matmul(vectors, right))
     labels = _matmul_labels(name, left, right)
     return contract(partial(_product, name, is_unrounded=is_unrounded), left, right, *labels)
 
@@ -153,7 +163,7 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 @implements(*spellings("mv"))
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     _require_dims("mv", input, vec, (2, 1))
-    return _product("mv", input, vec)
+    return cast_like(torch.mv, partial(_product, "mv"), input, vec)
 
 
 @implements(*spellings("bmm"))
@@ -223,7 +233,9 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: An
 @implements(*spellings("addmv"))
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     _require_dims("addmv", mat, vec, (2, 1))
-    return _scaled_sum("addmv", input, mat, vec, beta, alpha)
+    return cast_like(
+        torch.addmv, partial(_scaled_sum, "addmv", beta=beta, alpha=alpha), input, mat, vec
+    )
 
 
 @implements(*spellings("baddbmm"))
@@ -246,9 +258,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result if bias is None else _with_bias("linear", densified(result), bias, input)
 
 
-def _with_bias(name: str, unrounded: Tensor, bias: Tensor, x: Tensor) -> Tensor:
+def _with_bias(name: str, product: Tensor, bias: Tensor, x: Tensor) -> Tensor:
     bias, _ = in_one_dtype(name, bias, x)
-    return (unrounded + bias).to(bias.dtype)
+    return (product + bias).to(bias.dtype)
 
 
 @implements(torch.sparse.sampled_addmm)
@@ -269,10 +281,7 @@ def sampled_addmm(
         )
     mat1, mat2 = in_one_dtype(name, mat1, mat2)
     values, _ = in_one_dtype(name, derivatives.converted(values, values.dtype), mat1)
-    wide = torch.float32 if mat1.dtype in HALF_DTYPES else mat1.dtype
-    products = kernels.sampled(
-        pattern, *(derivatives.converted(each, wide) for each in (mat1, mat2.t()))
-    )
+    products = kernels.sampled(pattern, unrounded(mat1), unrounded(mat2.t()))
     products = products if alpha == 1 else products * alpha
     products = products if beta == 0 else torch.add(products, values, alpha=beta)
     return wrap(products.to(values.dtype), pattern)

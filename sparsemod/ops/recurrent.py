@@ -14,8 +14,10 @@ from torch.autograd.functional import vjp
 from sparsemod.errors import unsupported
 from sparsemod.kernels.choice import may_meet_zeros
 from sparsemod.kernels.derivatives import is_unobserved
+from sparsemod.precision import HALF_DTYPES
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.containers import as_values, contains_sparse
+from sparsemod.tensor.factors import is_autocast
 from sparsemod.tensor.handlers import implements, spellings
 from sparsemod.tensor.operands import densified
 from sparsemod.tensor.sparse import wrap
@@ -60,6 +62,16 @@ def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
 _STEPS = {"rnn_tanh": _tanh, "rnn_relu": _relu, "lstm": _lstm, "gru": _gru}
 
 
+def _rounded_once(run: Callable[[Sequence[Any]], State], operands: Sequence[Any]) -> State:
+    """``run(operands)``, in float32 if they are in half precision: a gate sums several products."""
+    x = operands[0]
+    is_half = x.dtype in HALF_DTYPES and not is_autocast(x)
+    if not (is_half and all(each is None or each.dtype is x.dtype for each in operands)):
+        return run(operands)
+    results = run([None if each is None else each.float() for each in operands])
+    return [each.to(x.dtype) for each in results]
+
+
 def _advance(step: Step, from_input: Tensor, state: State, weights: _Weights) -> State:
     state = step(from_input, F.linear(state[0], weights.hidden, weights.hidden_bias), state)
     if weights.projection is None:
@@ -71,11 +83,10 @@ def _unrolled(
     step: Step, x: Tensor, counts: list[int] | None, first: State, weights: _Weights, reverse: bool
 ) -> tuple[Tensor, State]:
     """One direction of one layer. With `counts`, `x` is packed, and has so many rows a step."""
-    if step is not _gru and weights.input_bias is not None and weights.hidden_bias is not None:
-        # Both can be added outside the loop.
-        weights = weights._replace(
-            input_bias=weights.input_bias + weights.hidden_bias, hidden_bias=None
-        )
+    first_bias, second_bias = weights.input_bias, weights.hidden_bias
+    # Both can be added outside the loop, unless autocast would round a product before its bias.
+    if not (step is _gru or first_bias is None or second_bias is None or is_autocast(x)):
+        weights = weights._replace(input_bias=first_bias + second_bias, hidden_bias=None)
     gates = F.linear(x, weights.input, weights.input_bias)
     steps = gates.unbind() if counts is None else gates.split(counts)
     state, outputs = first, []
@@ -110,6 +121,9 @@ class _Layer(NamedTuple):
 
     def __call__(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         """The output and the last states."""
+        return _rounded_once(self.by_quickest_way, operands)
+
+    def by_quickest_way(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self.suits_dense_kernel(operands):
             return self.step_by_step(operands)
         results = self.by_dense_kernel(operands)
@@ -195,6 +209,10 @@ def _state(name: str, input: Tensor, hx: Any, rows: Sequence[int], weights: _Wei
 
 
 def _cell(name: str, step: Step) -> Handler:
+    def advance(operands: Sequence[Any]) -> State:
+        x, weights, state = operands[0], _Weights(*operands[1:5]), operands[5:]
+        return _advance(step, F.linear(x, weights.input, weights.input_bias), state, weights)
+
     def cell(
         input: Tensor,
         hx: Any,
@@ -203,9 +221,8 @@ def _cell(name: str, step: Step) -> Handler:
         b_ih: Tensor | None = None,
         b_hh: Tensor | None = None,
     ) -> Any:
-        weights = _Weights(w_ih, w_hh, b_ih, b_hh)
-        state = _state(name, input, hx, input.shape[:-1], weights)
-        state = _advance(step, F.linear(input, w_ih, b_ih), state, weights)
+        state = _state(name, input, hx, input.shape[:-1], _Weights(w_ih, w_hh, b_ih, b_hh))
+        state = _rounded_once(advance, [input, w_ih, w_hh, b_ih, b_hh, *state])
         return tuple(state) if len(state) > 1 else state[0]
 
     return cell

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsemod.errors import unsupported
 from sparsemod.pattern.derived import coalesce
-from sparsemod.precision import accumulable, widened
+from sparsemod.precision import HALF_DTYPES, accumulable, widened
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.groups import Dims, Groups, power
 from sparsemod.tensor.handlers import implements_unary, spellings
@@ -116,6 +116,8 @@ def sparse_sum(input: Sparse, dim: Dims = None, *, dtype: torch.dtype | None = N
     if not sparse:
         return values.sum([0, *within], dtype=dtype)
     values = values if dtype is None else values.to(dtype)
+    if values.dtype in HALF_DTYPES and within:  # It is rounded after both sums.
+        return sparse_sum(wrap(widened(values), pattern), dim).to(values.dtype)
     values = values.sum(within, dtype=dtype) if within else values
     shape = [pattern.shape[each] for each in kept]
     return wrap(*coalesce(pattern.coordinates()[sparse], values, shape))

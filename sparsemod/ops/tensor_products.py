@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from sparsemod.errors import unsupported
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.broadcasting import blocks, require_room, with_dims
 from sparsemod.tensor.contraction import contract
+from sparsemod.tensor.factors import cast_like
 from sparsemod.tensor.handlers import implements, implements_unary, spellings
 from sparsemod.tensor.operands import (
     colocate,
@@ -30,12 +32,13 @@ def _require_vectors(name: str, left: Tensor, right: Tensor) -> None:
 @implements(*spellings("dot"))
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     _require_vectors("dot", input, tensor)
-    return torch.matmul(input, tensor)
+    return cast_like(torch.dot, torch.matmul, input, tensor)
 
 
 @implements(*spellings("vdot"))
 def vdot(input: Tensor, other: Tensor) -> Tensor:
-    return dot(input.conj(), other)
+    _require_vectors("vdot", input, other)
+    return cast_like(torch.vdot, torch.matmul, input.conj(), other)
 
 
 @implements(*spellings("inner"))
@@ -60,6 +63,11 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     if [a.shape[dim] for dim in ours] != [b.shape[dim] for dim in theirs]:
         came = f"the dimensions {ours} of {describe(a)} and {theirs} of {describe(b)}"
         raise unsupported("tensordot", f"needs equal sizes in {came}")
+    dense = partial(torch.tensordot, dims=(ours, theirs))
+    return cast_like(dense, partial(_tensordot, ours, theirs), a, b)
+
+
+def _tensordot(ours: list[int], theirs: list[int], a: Tensor, b: Tensor) -> Tensor:
     if not ours:
         return kron(a.reshape(*a.shape, *[1] * b.ndim), b) if b.ndim else a * b
     left = list(range(a.ndim))
