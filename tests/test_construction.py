@@ -132,7 +132,7 @@ def test_lengths_that_differ_are_named():
         Sparse(ring()).with_values(torch.ones(4))
 
 
-@pytest.mark.parametrize("source", [None, [[1.0]], np.eye(2), "W"], ids=type)
+@pytest.mark.parametrize("source", [None, [[1.0]], "W"], ids=type)
 def test_wrong_type_is_named(source):
     with pytest.raises(TypeError, match=type(source).__name__):
         SparseParameter(source)
@@ -243,3 +243,36 @@ def test_matrix_from_a_file_multiplies_as_in_scipy(name, tmp_path):
     assert W.nnz() == matrix.nnz
     expected = torch.from_numpy(matrix @ x.numpy())
     assert_close(W @ x, expected, rtol=0, atol=1e-13 * float(expected.abs().max()))
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+ARRAYS = {
+    "plain": lambda array: array,
+    "reversed": lambda array: array[::-1].copy()[::-1],
+    "column order": np.asfortranarray,
+    "foreign byte order": lambda array: array.astype(array.dtype.newbyteorder("S")),
+    "read-only": read_only,
+    "matrix": lambda array: array.view(np.matrix),
+    "nothing masked": np.ma.masked_invalid,
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.int32, torch.complex64])
+@pytest.mark.parametrize("variant", ARRAYS.values(), ids=ARRAYS)
+def test_numpy_array_is_a_dense_matrix(variant, dtype):
+    dense = ring(dtype=dtype)
+    for kind in (Sparse, SparseParameter, SparseBuffer):
+        W = kind(variant(dense.numpy().copy()))
+        assert W.nnz() == 5 and W.dtype is dtype and torch.equal(W.to_dense(), dense)
+
+
+def test_numpy_array_without_numbers_is_refused():
+    with pytest.raises(TypeError, match="filled"):
+        Sparse(np.ma.masked_less(ring().numpy(), 0))
+    with pytest.raises(TypeError, match="str"):
+        Sparse(np.array([["a"]]))

@@ -53,11 +53,13 @@ def parse(data: Any) -> Parts:
         return from_entries(data.as_tensor(), ones, data.get_sparse_size())
     if not isinstance(data, Tensor) and "scipy.sparse" in sys.modules and _scipy().issparse(data):
         return _from_scipy(data)
+    if isinstance(data, np.ndarray):
+        data = _from_numpy(data)
     if not isinstance(data, Tensor) or data.layout not in (torch.strided, *NATIVE_LAYOUTS):
         came = data.layout if isinstance(data, Tensor) else type(data).__name__
         raise TypeError(
             f"A sparse tensor cannot be made from {came}. Pass a torch_sparse.SparseTensor, a "
-            "SciPy sparse matrix, or a dense or sparse torch.Tensor."
+            "SciPy sparse matrix, a NumPy array, or a dense or sparse torch.Tensor."
         )
     if data.is_nested or data.is_quantized:
         raise TypeError("A nested or quantized tensor cannot be made sparse. Pass a plain one.")
@@ -174,18 +176,27 @@ def _from_compressed(
     return from_entries(_stack([*leading, rows, columns]), values, shape)
 
 
-def _from_scipy(data: Any) -> Parts:
-    def tensor(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("=")))
+def _from_numpy(array: np.ndarray) -> Tensor:
+    """A copy, since PyTorch takes no negative strides, foreign byte order or read-only memory."""
+    if np.ma.is_masked(array):
+        raise TypeError(
+            "A sparse tensor cannot be made from an array with masked elements, which have no "
+            "value. To leave them out, pass `array.filled(0)`."
+        )
+    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("=")))
 
+
+def _from_scipy(data: Any) -> Parts:
     # SciPy's own conversion trusts the pointers.
     if data.format in ("csr", "csc", "bsr") and data.ndim == 2:
-        pointers, plain, values = map(tensor, (data.indptr, data.indices, data.data))
+        pointers, plain, values = map(_from_numpy, (data.indptr, data.indices, data.data))
         by_row, blocked = data.format != "csc", data.format == "bsr"
         return _from_compressed(pointers, plain, values, data.shape, by_row, blocked)
     data = data.tocoo()
     coordinates = data.coords if hasattr(data, "coords") else (data.row, data.col)
-    return from_entries(_stack([*map(tensor, coordinates)]), tensor(data.data), data.shape)
+    return from_entries(
+        _stack([*map(_from_numpy, coordinates)]), _from_numpy(data.data), data.shape
+    )
 
 
 def to_dense(values: Tensor, pattern: Pattern) -> Tensor:
