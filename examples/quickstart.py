@@ -4,9 +4,15 @@ Uses the GPUs if there are two or more, and otherwise four simulated devices.
 """
 
 import argparse
+import bz2
 import copy
+import gzip
+import io
 import os
+import re
 import sys
+import zlib
+from pathlib import Path
 
 import scipy.io
 import torch
@@ -14,6 +20,11 @@ from torch import nn
 
 import sparsemod.testing
 from sparsemod import SparseParameter
+
+WHOLE = r"[+-]?[0-9]+"
+REAL = r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)([ed][+-]?[0-9]+)?|inf(inity)?|nan)"
+# What a Matrix Market file has for each entry, after its position.
+FIELDS = {"pattern": [], "integer": [WHOLE], "unsigned-integer": [WHOLE], "complex": [REAL, REAL]}
 
 
 class Model(nn.Module):
@@ -37,15 +48,51 @@ def find_devices():
     return sparsemod.testing.simulate_devices(), "simulated devices (not GPUs)"
 
 
+def checked_lines(file):
+    """The lines of a Matrix Market file for SciPy, which reads "1,5" and "1.0D+02" as 1."""
+    banner = " ".join(next(file, "").split())
+    if not banner.startswith(("%%MatrixMarket", "%MatrixMarket")):
+        raise ValueError(
+            "it must be text in ASCII or UTF-8 that starts with %%MatrixMarket, but it starts "
+            f"with {banner[:20]!r}."
+        )
+    yield banner + "\n"
+    layout, field = [*banner.lower().split(), "", "", "", ""][2:4]
+    forms, position = ([WHOLE] * 2, []) if layout == "array" else ([WHOLE] * 3, [WHOLE] * 2)
+    for number, line in enumerate(file, 2):
+        if not (words := line.partition("%")[0].lower().split()):
+            continue
+        if len(words) != len(forms):
+            raise ValueError(
+                f"line {number} needs {len(forms)} number(s) with spaces between them, but is "
+                f"{line.strip()!r}."
+            )
+        for word, form in zip(words, forms, strict=True):
+            if not re.fullmatch(form, word):
+                kind = "whole number" if form == WHOLE else "number like -1234.5 or 1.5e3"
+                raise ValueError(
+                    f"line {number} has {word!r} in place of a {kind}. Write it so, without "
+                    "commas or other separators."
+                )
+        yield " ".join(word.lstrip("+") for word in words).replace("d", "e") + "\n"
+        forms = position + FIELDS.get(field, [REAL])
+
+
+def read_matrix_market(path):
+    opener = {".gz": gzip.open, ".bz2": bz2.open}.get(Path(path).suffix, open)
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        return scipy.io.mmread(io.StringIO("".join(checked_lines(file))))
+
+
 def read_matrix(path):
     """The matrix to learn, in single precision and with a largest magnitude of 1."""
     source = torch.randn(300, 200) * (torch.rand(300, 200) < 0.05)
     if path is not None:
         try:
-            source = scipy.io.mmread(path)
-        except (OSError, ValueError, OverflowError) as error:
+            source = read_matrix_market(path)
+        except (OSError, ValueError, OverflowError, EOFError, zlib.error) as error:
             sys.exit(f"Cannot read {path} as a Matrix Market file: {error}")
-    matrix = sparsemod.Sparse(source if hasattr(source, "nnz") else torch.as_tensor(source))
+    matrix = sparsemod.Sparse(source)
     values = matrix.values()
     if not values.any() or not values.isfinite().all():
         sys.exit(f"{path} needs finite entries, and at least one that is not zero.")

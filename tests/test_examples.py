@@ -1,6 +1,9 @@
 """Each example runs as a user would run it, and reaches what it claims."""
 
+import gzip
 import re
+import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -105,3 +108,67 @@ def test_sharded_gcn_resumes_on_other_ranks_and_equals_one_process(tmp_path):
     assert "resuming after epoch 20 on 2" in parts
     assert numbers_after("loss", parts) == pytest.approx(numbers_after("loss", whole), abs=2e-3)
     assert numbers_after("accuracy:", parts)[1] == numbers_after("accuracy:", whole)[0] > 85
+
+
+BANNER = "%%MatrixMarket matrix coordinate real general\n2 2 2\n"
+READABLE = {
+    "Fortran exponents": BANNER + "1 2 1.0D+02\n2 1 -5d1\n",
+    "byte-order mark": "\ufeff" + BANNER + "1 2 100\n2 1 -50\n",
+    "signs and spaces": (BANNER + " 1\t2  +100.\n\n2 1 -.5E2 % Last.").replace("\n", "\r\n"),
+    "array": "%%MatrixMarket matrix array real general\n% Né\n2 2\n0\n-5D+01\n1D2\n0\n",
+}
+UNREADABLE = {
+    "line 3 has '1,5'": BANNER + "1 2 1,5\n2 1 3\n",
+    "line 4 has '1.2.3'": BANNER + "1 2 1\n2 1 1.2.3\n",
+    "line 3 has '1.0-100'": BANNER + "1 2 1.0-100\n2 1 3\n",
+    "line 3 needs 3 number": BANNER + "1 2 1 500\n2 1 3\n",
+    "line 3 has '1.5'.*whole": BANNER.replace("real", "integer") + "1 2 1.5\n2 1 3\n",
+    "starts with 'A title": "A title\n" + BANNER + "1 2 1\n2 1 3\n",
+}
+
+
+@pytest.fixture(scope="module")
+def read_matrix():
+    return runpy.run_path(EXAMPLES / "quickstart.py")["read_matrix"]
+
+
+@pytest.mark.parametrize(("suffix", "pack"), [("", bytes), (".gz", gzip.compress)])
+@pytest.mark.parametrize("text", READABLE.values(), ids=READABLE)
+def test_quickstart_reads_other_spellings(text, suffix, pack, read_matrix, tmp_path):
+    (path := tmp_path / f"ring.mtx{suffix}").write_bytes(pack(text.encode()))
+    assert read_matrix(path).to_dense().tolist() == [[0, 1], [-0.5, 0]]
+
+
+@pytest.mark.parametrize("cause", UNREADABLE)
+def test_quickstart_names_what_it_cannot_read(cause, read_matrix, tmp_path):
+    (path := tmp_path / "ring.mtx").write_text(UNREADABLE[cause])
+    with pytest.raises(SystemExit, match=cause):
+        read_matrix(path)
+
+
+ON_ONE_RANK = """
+import argparse, os, pathlib, runpy, sys
+
+os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+example = runpy.run_path(sys.argv[0])
+if "main" in example:
+    example["main"]()
+else:
+    example["work"].__globals__["RANKS"] = 1
+    example["work"](0, os.getcwd(), argparse.Namespace(steps=40, picture="rigl.png"))
+names = [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
+print("threads of gloo:", sum("gloo" in name for name in names))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the names of threads from /proc")
+@pytest.mark.parametrize("command", ["ddp.py --steps 1", "sharded_gcn.py --epochs 1", "rigl.py"])
+def test_example_ends_the_threads_of_gloo(command, tmp_path):
+    """One that outlives the group can abort Python's exit."""
+    name, *options = command.split()
+    environment = {"CUDA_VISIBLE_DEVICES": "", **ON_LOOPBACK}
+    output = run_python("-c", ON_ONE_RANK, EXAMPLES / name, *options, cwd=tmp_path, **environment)
+    assert numbers_after("threads of gloo:", output) == [0]
