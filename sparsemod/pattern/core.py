@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from sparsemod.pattern import ordering
+from sparsemod.pattern import ordering, search
 from sparsemod.pattern.caches import Caches, lasting, lock, tensors_in
 from sparsemod.pattern.checks import check_coordinates
 from sparsemod.pattern.encodings import Rows, decode, encode
@@ -252,7 +252,11 @@ class Pattern(Caches):
 
     def find(self, indices: Tensor) -> Tensor:
         """The position of each column of `indices`, which are in range; -1 where it is absent."""
-        return ordering.find(self.coordinates(), indices, self.shape)
+        if not search.is_quicker(self.nnz, self.encoding, indices):
+            return ordering.find(self.coordinates(), indices, self.shape)
+        if self.encoding is None:
+            return search.in_coordinates(self.indices, indices.long())
+        return search.in_rows(self.encoding, indices.long(), self)
 
 
 class UnknownPattern(Pattern):

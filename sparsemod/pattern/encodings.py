@@ -19,6 +19,9 @@ FEWEST_IN_BITMAP = 1 << 13
 
 BITMAP = 0
 
+#: How many bits each byte has set.
+BITS_SET = np.array([byte.bit_count() for byte in range(256)], dtype=np.uint8)
+
 
 class Rows(NamedTuple):
     """Where each row's entries start, in int32, and which columns they are in."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from sparsemod.pattern import Pattern
 from sparsemod.pattern.checks import INTEGER_DTYPES, check_range, expand_pointers
 from sparsemod.pattern.core import Family, digest_of, from_rows, from_stored
-from sparsemod.pattern.encodings import BITMAP, Rows, decode, suits_bitmap
+from sparsemod.pattern.encodings import BITMAP, BITS_SET, Rows, decode, suits_bitmap
 from sparsemod.pattern.ordering import INT32_MAX, index_dtype, row_starts, sort_keys
 
 #: What stands in place of ``indices``: the first, or the other two.
@@ -22,7 +22,6 @@ SUFFIXES = ("bitmap", "row_offsets", "columns")
 _NARROW_FIRST = (torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64)
 _INTEGERS = (*INTEGER_DTYPES, torch.uint16, torch.uint32, torch.uint64)
 _RUN = 1 << 15  # How many bytes or entries to work on at once, so that scratch stays in the cache.
-_BITS_SET = np.array([byte.bit_count() for byte in range(256)], dtype=np.uint8)
 
 
 def positions(pattern: Pattern) -> dict[str, Tensor]:
@@ -122,7 +121,7 @@ def _runs(bitmap: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _check_bits(key: str, bitmap: np.ndarray, sizes: Sequence[int], nnz: int) -> None:
-    count = sum(int(_BITS_SET[run].sum()) for _, run in _runs(bitmap))
+    count = sum(int(BITS_SET[run].sum()) for _, run in _runs(bitmap))
     if count != nnz:
         raise ValueError(
             f'"{key}.bitmap" marks {count} entries, but "{key}" holds {nnz} values. One of the '
@@ -150,7 +149,7 @@ def _as_bitmap(bitmap: np.ndarray, height: int, width: int) -> Pattern:
             bitmap[block.start * width // 8 :][: count // 8 + 1], bitorder="little"
         )
         packed = np.packbits(bits[:count].reshape(-1, width), axis=1, bitorder="little")
-        words[block, : packed.shape[1]], starts[1:][block] = packed, _BITS_SET[packed].sum(axis=1)
+        words[block, : packed.shape[1]], starts[1:][block] = packed, BITS_SET[packed].sum(axis=1)
     pointers, data = torch.from_numpy(starts.cumsum(dtype=np.int32)), torch.from_numpy(words)
 
     def along(dim: int, block: slice) -> Tensor:

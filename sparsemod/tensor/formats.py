@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsemod.pattern import Pattern
+from sparsemod.pattern import Pattern, search
 from sparsemod.pattern.checks import check_coordinates, check_range, expand_pointers
 from sparsemod.pattern.core import UnknownPattern, compact, exported
 from sparsemod.pattern.derived import coalesce, diagonal_indices
@@ -206,8 +206,13 @@ def to_dense(values: Tensor, pattern: Pattern) -> Tensor:
 
 def values_at(values: Tensor, pattern: Pattern, indices: Tensor) -> Tensor:
     """The elements at `indices`, which are in range; zero where none is stored."""
+    entries = pattern.find(indices)
+    if search.is_quicker(pattern.nnz, pattern.encoding, indices):
+        # Only these values are copied, and widened for the gradient.
+        distinct, slots = entries.unique(return_inverse=True)
+        values, entries = values[distinct], slots.masked_fill(entries < 0, -1)
     padded = torch.cat([values, values.new_zeros(1, *values.shape[1:])])
-    return gathered(padded, (pattern.find(indices),))
+    return gathered(padded, (entries,))
 
 
 def diagonal(values: Tensor, pattern: Pattern) -> Tensor:
