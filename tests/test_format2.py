@@ -144,7 +144,7 @@ def damaged(part, rng):
     if part.numel() and not part.is_floating_point():
         faults += [
             lambda: with_element(lambda old: old ^ 1 << rng.randrange(8)),
-            lambda: with_element(lambda old: rng.choice([-1, 2**31, 2**32 + old, 2**63 - 1])),
+            lambda: with_element(lambda old: rng.choice([-1, 2**31, old ^ 2**32, 2**63 - 1])),
             lambda: part.long().flip(-1).to(part.dtype),
             lambda: part.long().roll(1).to(part.dtype),
             lambda: part.to(rng.choice([torch.bool, torch.int8, torch.half, torch.cfloat])),

@@ -40,7 +40,7 @@ def test_format_1():
         "W": torch.tensor([0.25, -0.5, 0.75], dtype=torch.float64),
         "W.indices": torch.tensor(indices, dtype=torch.int32),
         "W.shape": torch.tensor([3, 3]),
-        "W.digest": torch.tensor([*digest, *bits]),
+        "W.digest": torch.tensor([*digest, *bits], dtype=torch.float32),
     }
     assert_close(dict(state), expected, rtol=0, atol=0)
     assert all(type(part) is torch.Tensor and part.is_contiguous() for part in state.values())

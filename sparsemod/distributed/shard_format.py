@@ -72,12 +72,9 @@ def _read_shards(state_dict: Mapping[str, Any], key: str, live: ShardedPattern) 
         pattern = live
     else:
         pattern = from_shares(indices, live.shape, nnz, mesh)
-    is_intact = digest is None or digest.tolist() == pattern.stored_digest()
+    is_intact = digest is None or pattern.has_digest(digest)
     if meshes.distinct(str(is_intact), mesh) != {"True"}:
-        raise ValueError(
-            "Its digest does not match its indices and shape. The checkpoint is damaged, or its "
-            "parts come from different patterns."
-        )
+        raise ValueError(format1.WRONG_DIGEST)
     return values, pattern
 
 

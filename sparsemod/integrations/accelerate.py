@@ -118,7 +118,7 @@ def adopt_offloaded(original: Callable[..., Any], hook: Any, module: nn.Module) 
 def _has_other_pattern(stored: Mapping[str, Tensor], key: str, tensor: Sparse) -> bool:
     digest = stored.get(f"{key}.digest")
     if digest is not None:
-        return bool(digest.tolist() != tensor._pattern.stored_digest())
+        return not tensor._pattern.has_digest(digest)
     return bool(format1.parts_of(stored, key))
 
 

@@ -23,6 +23,8 @@ from sparsemod.pattern.streams import Fence, has_streams, refuse_capture
 
 #: What a checkpoint holds for a tensor that was built on the meta device.
 UNKNOWN_DIGEST = [0] * 96
+#: The part of a stored digest that has a number for each bit.
+DIGEST_BITS = slice(32, None)
 
 #: Two attributes of `indices`, for the compiler. Under mode="reduce-overhead" it copies an input
 #: without the second to a buffer of its own, by whose address we could not find the pattern again.
@@ -168,6 +170,25 @@ class Pattern(Caches):
         """
         digest = self.digest()
         return [*digest, *(byte >> bit & 1 for byte in digest[:8] for bit in range(8))]
+
+    def digest_tensor(self, device: torch.device) -> Tensor:
+        """`stored_digest` in floats, which an average of a state dict's floating entries takes in.
+
+        Both kinds of half precision hold each of its numbers exactly.
+        """
+        return torch.tensor(self.stored_digest(), dtype=torch.float32, device=device)
+
+    def has_digest(self, stored: Tensor) -> bool:
+        """Whether `stored` is this pattern's digest, or a weighted sum of copies of it.
+
+        In half precision an average drifts far from its terms, so of floats only the zeros count.
+        """
+        own = self.stored_digest()
+        if stored.shape != (len(own),):
+            return False
+        if not stored.is_floating_point():
+            return stored.tolist() == own
+        return [bit != 0 for bit in stored.tolist()[DIGEST_BITS]] == own[DIGEST_BITS]
 
     def matches(self, other: Pattern) -> bool:
         """Whether both hold the same positions, on whatever devices."""

@@ -14,7 +14,7 @@ from sparsemod.errors import warn_caller
 from sparsemod.parameter.adoption import adopt, check_can_adopt
 from sparsemod.pattern import Pattern
 from sparsemod.pattern.caches import lasting
-from sparsemod.pattern.checks import INTEGER_DTYPES
+from sparsemod.pattern.checks import INTEGER_DTYPES, MOST_DIMS, check_backed
 from sparsemod.pattern.core import UNKNOWN_DIGEST, is_same_pattern
 from sparsemod.serialization import format2
 from sparsemod.serialization.pickling import received_pattern
@@ -31,10 +31,16 @@ ALL_SUFFIXES = (*SUFFIXES, *format2.SUFFIXES)
 # While format 2 is being written: the parts of each tensor so far, which its aliases share.
 _compact: ContextVar[dict[Tensor, dict[str, Tensor]] | None] = ContextVar("compact", default=None)
 
+WRONG_DIGEST = (
+    "Its digest does not match its indices and shape. The checkpoint is damaged, or its parts come "
+    "from different patterns, whose values cannot be averaged entry by entry. To average such "
+    "models, use their `sparsemod.dense_state_dict`."
+)
+
 # How far a slow float32 average of equal numbers drifts. No share of another pattern hides below
-# it, since the tolerance is relative and that share turns some of the digest's zeros into more.
+# it, since that share turns some of the digest's zeros into more.
 _AVERAGING_DRIFT = 5e-3
-_LONGEST_SHAPE = 64  # PyTorch's kernels take no more dimensions.
+MOST_UNBACKED = 1 << 20  # An expanded dense matrix of so many elements costs little to read.
 
 
 @reads_undisturbed
@@ -43,9 +49,10 @@ def entries(key: str, tensor: Sparse, keep_vars: bool = False) -> dict[str, Tens
     pattern, device, written = tensor._pattern, tensor.device, _compact.get()
     values = tensor if keep_vars else tensor.values().detach().contiguous()
     if written is not None and pattern.is_known:
-        parts = written.get(tensor) or compact_parts(pattern, device)
-        written[tensor] = parts
-        return {key: values} | {f"{key}.{suffix}": part for suffix, part in parts.items()}
+        if tensor not in written:
+            lent = {} if tensor.is_meta else {"digest": _digest(key, tensor)}
+            written[tensor] = compact_parts(pattern, device) | lent
+        return {key: values} | {f"{key}.{suffix}": part for suffix, part in written[tensor].items()}
     indices = pattern.copy_of_indices()
     return {
         key: values,
@@ -72,7 +79,7 @@ def compact_parts(pattern: Pattern, device: torch.device) -> dict[str, Tensor]:
     device = pattern.device if device.type == "meta" else device  # The values may be offloaded.
     return {suffix: part.to(device) for suffix, part in format2.positions(pattern).items()} | {
         "shape": torch.tensor(pattern.shape, device=device),
-        "digest": torch.tensor(pattern.stored_digest(), device=device),
+        "digest": pattern.digest_tensor(device),
     }
 
 
@@ -177,7 +184,7 @@ def _read_pattern(
         if values.is_meta and indices.shape == (live.sparse_dim, live.nnz):
             return live
         raise ValueError("Its indices are on the meta device, so they hold no data.")
-    if any(part is not None and part.is_floating_point() for part in (indices, shape, digest)):
+    if indices.is_floating_point() or shape.is_floating_point():
         return _averaged_pattern(live, indices, shape, digest)
     _check_shape(shape.flatten().tolist(), live)
     if digest is not None and not indices.numel() and digest.tolist() == UNKNOWN_DIGEST:
@@ -201,11 +208,8 @@ def _read_pattern(
 
 
 def _check_digest(digest: Tensor | None, pattern: Pattern) -> None:
-    if digest is not None and digest.tolist() != pattern.stored_digest():
-        raise ValueError(
-            "Its digest does not match its indices and shape. The checkpoint is damaged, or its "
-            "parts come from different patterns."
-        )
+    if digest is not None and not pattern.has_digest(digest):
+        raise ValueError(WRONG_DIGEST)
 
 
 def _averaged_pattern(
@@ -222,13 +226,13 @@ def _averaged_pattern(
     if not (
         live.is_known
         and digest is not None
-        and agrees(digest, torch.tensor(live.stored_digest(), device="cpu"))
+        and live.has_digest(digest)
         and agrees(shape, torch.tensor(live.shape, device="cpu"))
         and agrees(indices, live.coordinates())
     ):
         raise ValueError(
-            "Its indices and digest are floating-point numbers, as after averaging state dicts, "
-            "and do not equal those of the model. Only averages of one pattern load, into a model "
+            "Its indices are floating-point numbers, as after averaging state dicts, and they or "
+            "its digest are not the model's. Only averages of one pattern load, into a model "
             "that has this pattern; values of different patterns cannot be averaged."
         )
     return live

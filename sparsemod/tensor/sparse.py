@@ -248,7 +248,7 @@ class Sparse(GraphMethods, TorchSparseMethods, Tensor):
     @property
     def digest(self) -> Tensor:
         """The hash of indices and shape, as a checkpoint holds it."""
-        return torch.tensor(self._pattern.stored_digest(), device=self.device)
+        return self._pattern.digest_tensor(self.device)
 
     @reads_undisturbed
     def to_sparse_coo(self) -> Tensor:
