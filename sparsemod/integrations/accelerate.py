@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsemod.errors import PatternMismatchError
-from sparsemod.integrations import patch
+from sparsemod.integrations.imported_names import ImportedFeature
 from sparsemod.modules import has_sparse
 from sparsemod.pattern import Pattern
 from sparsemod.pruning.opening import read_like
@@ -24,7 +24,7 @@ from sparsemod.tensor import Sparse
 from sparsemod.tensor.operands import values_within
 from sparsemod.tensor.sparse import describe, own
 
-feature = patch.Feature(
+feature = ImportedFeature(
     "Accelerate",
     "accelerate.big_modeling",
     ["accelerate.hooks:add_hook_to_module", "accelerate.utils.modeling:find_tied_parameters"],
@@ -68,7 +68,9 @@ def _as_values(uses: Sequence[Use], tensor: Sparse, pattern: Pattern) -> Iterato
 
 def _names_sparse(arguments: Sequence[Any]) -> bool:
     module, key = arguments[:2]
-    return isinstance(_find(module, key)[1], Sparse)
+    with contextlib.suppress(AttributeError):  # Accelerate has its own error for a wrong name.
+        return isinstance(_find(module, key)[1], Sparse)
+    return False
 
 
 @feature.wrap("accelerate.hooks:set_module_tensor_to_device", _names_sparse)
@@ -78,6 +80,7 @@ def set_tensor(
     tensor_name: str,
     device: Any,
     value: Tensor | None = None,
+    *args: Any,
     **options: Any,
 ) -> None:
     """Moves the values, and puts the pattern back on. Accelerate would call the tensor's class as
@@ -94,7 +97,7 @@ def set_tensor(
             )
         value = values_within(value, pattern)
     with _as_values([use], tensor, pattern):
-        original(module, tensor_name, device, value=value, **options)
+        original(module, tensor_name, device, value, *args, **options)
 
 
 def _offloads_sparse(arguments: Sequence[Any]) -> bool:
@@ -126,17 +129,18 @@ def _loads_by_name(arguments: Sequence[Any]) -> bool:
     return has_sparse(arguments[0])
 
 
-@feature.wrap("accelerate.big_modeling:load_checkpoint_in_model", _loads_by_name)
+@feature.wrap("accelerate.utils.modeling:load_checkpoint_in_model", _loads_by_name)
 def load_checkpoint(
     original: Callable[..., None],
     model: nn.Module,
     checkpoint: str,
     device_map: Any = None,
+    *args: Any,
     **options: Any,
 ) -> None:
     """Reads the patterns first. Accelerate would take each of their keys for a parameter."""
     if device_map is None:  # It goes through `load_state_dict`.
-        return original(model, checkpoint, device_map, **options)
+        return original(model, checkpoint, device_map, *args, **options)
     state = _read(Path(checkpoint))
     with contextlib.ExitStack() as stand_ins:
         for tensor, uses in find_uses(model).items():
@@ -150,7 +154,7 @@ def load_checkpoint(
                 pattern = read_like(state, key, tensor, copy=False)._pattern
                 stand_ins.enter_context(_as_values(uses, tensor, pattern))
         del state
-        original(model, checkpoint, device_map, **options)
+        original(model, checkpoint, device_map, *args, **options)
 
 
 def _read(path: Path) -> Mapping[str, Tensor]:

@@ -26,7 +26,8 @@ from sparsemod.tensor.tracing import never_compile_alone
 
 W = TypeVar("W", bound=Callable[..., Any])
 
-#: Given the values of a call's arguments, whether a wrap has to see the call.
+#: Given the values of a call's arguments, whether a wrap has to see the call. They come in the
+#: order of the signature, however they were passed; with keywords, None stands for one left out.
 Concern = Callable[[Sequence[Any]], bool]
 
 FEATURES: list[Feature] = []
@@ -158,8 +159,16 @@ def _replace(wrap: Wrap, feature: Feature) -> None:
     if is_class_method:
         original = getattr(declared, "__func__", declared)
 
+    names = _positional_names(original)
+
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if not concerns((*args, *kwargs.values()) if kwargs else args):
+        try:
+            is_concerned = concerns(_in_order(names, args, kwargs) if kwargs else args)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            if _accepts(original, *args, **kwargs):
+                raise
+            is_concerned = False  # An argument is missing, and the original says which.
+        if not is_concerned:
             return original(*args, **kwargs)
         try:
             return wrapper(original, *args, **kwargs)
@@ -184,11 +193,29 @@ def _replace(wrap: Wrap, feature: Feature) -> None:
     setattr(owner, name, kind(wrapped) if kind else wrapped)
 
 
+def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # A builtin may have no signature.
+        return ()
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+
+
+def _in_order(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    others = dict(kwargs)
+    return (*args, *[others.pop(name, None) for name in names[len(args) :]], *others.values())
+
+
+never_compile_alone(_in_order, nor_callees=True)
+
+
 def _accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
         return False
+    except ValueError:  # It has no signature to go by.
+        pass
     return True
 
 
