@@ -14,6 +14,7 @@ from sparsemod.distributed.sharded import ShardedSparse
 from sparsemod.distributed.shares import ShardedPattern, from_shares, from_whole
 from sparsemod.parameter.meetings import jointly
 from sparsemod.pattern.caches import lasting
+from sparsemod.pattern.checks import check_backed
 from sparsemod.pattern.core import UNKNOWN_DIGEST, UnknownPattern
 from sparsemod.pattern.ordering import index_dtype
 from sparsemod.serialization import format1
@@ -89,6 +90,10 @@ def _check_parts(state_dict: Mapping[str, Any], key: str, live: ShardedPattern) 
                 "mesh through `torch.distributed.checkpoint`."
             )
     assert values is not None and indices is not None
+    check_backed(indices.to_local(), f'"{key}.indices"', live.sparse_dim)
+    for name in (f"{key}.shape", f"{key}.digest"):
+        if isinstance(part := state_dict.get(name), Tensor) and part.numel() > len(UNKNOWN_DIGEST):
+            raise ValueError(f'"{name}" is {describe(part)}, which is too long. It is damaged.')
     if not isinstance(shape, Tensor) or not (shape.is_meta or shape.tolist() == list(live.shape)):
         found = tuple(shape.tolist()) if isinstance(shape, Tensor) else "none"
         raise ValueError(

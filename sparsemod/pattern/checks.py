@@ -8,6 +8,42 @@ import torch
 from torch import Tensor
 
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+MOST_DIMS = 64  # PyTorch's kernels take no more.
+
+
+def is_backed(tensor: Tensor, copies: int = 1, allowance: int = MOST_DIMS) -> bool:
+    """Whether reading `tensor` takes about as much memory as came with it.
+
+    With strides that are zero or overlap, a file of a few bytes can claim any number of elements.
+    A stored element may stand for `copies` of them, and an `allowance` need not be stored at all.
+    """
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        return True
+    return tensor.numel() <= max(copies * _stored(tensor), allowance)
+
+
+def _stored(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.itemsize
+
+
+def check_backed(tensor: Tensor, what: str, copies: int = 1, allowance: int = MOST_DIMS) -> None:
+    """Raise unless `is_backed`."""
+    if not is_backed(tensor, copies, allowance):
+        raise ValueError(
+            f"{what} claims the shape {tuple(tensor.shape)}, but stores {_stored(tensor)} "
+            "element(s), repeated. It is damaged; if it was expanded on purpose, save its "
+            "`contiguous()`."
+        )
+
+
+def check_sizes(shape: object) -> None:
+    """Raise unless a `shape` that came from outside is one."""
+    is_short = isinstance(shape, (tuple, list)) and len(shape) <= MOST_DIMS
+    if not (is_short and all(isinstance(size, int) for size in shape)):  # type: ignore[attr-defined]
+        raise ValueError(
+            f"The shape of a sparse tensor must be a tuple of up to {MOST_DIMS} integers, but this "
+            f"{type(shape).__name__} is not. It is damaged."
+        )
 
 
 def check_coordinates(indices: Tensor, shape: Sequence[int]) -> None:

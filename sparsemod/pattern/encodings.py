@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsemod.pattern.checks import expand_pointers
+from sparsemod.pattern.checks import check_backed, expand_pointers
 from sparsemod.pattern.ordering import INT32_MAX, row_starts, runs
 from sparsemod.pattern.speedups import has_faster_version
 
@@ -94,6 +94,17 @@ def portable_indices(rows: Rows, nnz: int, dims: Sequence[int] = (0, 1)) -> Tens
 
 def untrusted_indices(rows: Rows, shape: Sequence[int], nnz: int) -> Tensor:
     """`decode` for `rows` that may be damaged. The result has yet to be checked."""
+    check_backed(rows.pointers, "The row pointer of a sparse tensor")
+    check_backed(rows.data, "The column index of a sparse tensor")
+    is_bitmap, data = rows.column_bytes == BITMAP, rows.data
+    if data.dim() != 1 + is_bitmap or nnz > data.numel() * (8 if is_bitmap else 1):
+        raise ValueError(
+            f"A sparse tensor has {nnz} values, but its columns come in a tensor of shape "
+            f"{tuple(data.shape)}. It is damaged."
+        )
+    if not nnz:
+        return torch.empty(2, 0, dtype=torch.int32, device="cpu")
+    rows = Rows(rows.pointers.cpu(), data.cpu(), rows.column_bytes)  # A device map may move them.
     return torch.stack([expand_pointers(rows.pointers, shape[0], nnz).int(), _columns(rows, nnz)])
 
 

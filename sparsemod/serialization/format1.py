@@ -104,6 +104,7 @@ def _digest(key: str, tensor: Sparse) -> Tensor:
 
 def read(state_dict: Mapping[str, Any], key: str, live: Pattern) -> formats.Parts:
     """Check what `state_dict` holds under `key`, in either format, for a tensor that has `live`."""
+    _check_native(key, state_dict[key])
     stored = as_operand(state_dict[key])
     if isinstance(stored, Sparse):
         _check_shape(stored._pattern.shape, live)
@@ -117,6 +118,7 @@ def read(state_dict: Mapping[str, Any], key: str, live: Pattern) -> formats.Part
         )
     parts = parts_of(state_dict, key)
     if stored.shape == live.shape and not parts:
+        check_backed(stored, f'"{key}"', allowance=max(MOST_UNBACKED, live.nnz))
         return values_within(stored.detach(), live), live
     _check_parts(key, stored, parts, live)
     if "indices" in parts:
@@ -133,6 +135,15 @@ def read(state_dict: Mapping[str, Any], key: str, live: Pattern) -> formats.Part
             f"{describe(stored)}. One of the two is truncated, or has been replaced."
         )
     return stored, pattern
+
+
+def _check_native(key: str, stored: Any) -> None:
+    """The indices of a native sparse tensor may be expanded as ours may."""
+    if not isinstance(stored, Tensor) or isinstance(stored, Sparse):
+        return
+    if stored.layout in formats.NATIVE_LAYOUTS:
+        for index in formats.native_indices(stored):
+            check_backed(index, f'An index of "{key}"', stored.dim())
 
 
 def _check_parts(key: str, values: Tensor, parts: Mapping[str, Any], live: Pattern) -> None:
@@ -153,9 +164,8 @@ def _check_parts(key: str, values: Tensor, parts: Mapping[str, Any], live: Patte
             )
         if not is_plain(part) or part.is_nested or part.is_quantized:
             raise TypeError(f'"{key}.{suffix}" must be a dense tensor, but is {describe(part)}.')
-        if part.numel() > 1 and part.stride(-1) == 0 and part.shape[-1] > _LONGEST_SHAPE:
-            raise ValueError(f'"{key}.{suffix}" is one element, repeated. It is damaged.')
-    if parts["shape"].numel() > _LONGEST_SHAPE:
+        check_backed(part, f'"{key}.{suffix}"', len(live.shape) if suffix == "indices" else 1)
+    if parts["shape"].numel() > MOST_DIMS:
         raise ValueError(f'size mismatch: "{key}.shape" is {describe(parts["shape"])}.')
     if "digest" in parts and parts["digest"].shape != (len(UNKNOWN_DIGEST),):
         raise ValueError(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sparsemod.pattern import Pattern
+from sparsemod.pattern.checks import check_backed, check_sizes
 from sparsemod.pattern.core import UnknownPattern, from_stored
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.handlers import implements
@@ -39,6 +40,8 @@ def received_pattern(
     values: Tensor, indices: Tensor, shape: Sequence[int], *, copy: bool = True
 ) -> Pattern:
     """Check indices that came from a file or another process, and put them beside `values`."""
+    check_sizes(shape)
+    check_backed(indices, "The index tensor", copies=len(shape))
     if indices.is_meta:
         pattern: Pattern = UnknownPattern(shape, *indices.shape)
     else:

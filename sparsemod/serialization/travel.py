@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparsemod.pattern import Pattern
 from sparsemod.pattern.caches import lock
+from sparsemod.pattern.checks import check_sizes
 from sparsemod.pattern.encodings import Rows, untrusted_indices
 from sparsemod.serialization.pickling import received_pattern
 
@@ -40,12 +41,11 @@ def unpack(
     values: Tensor, positions: Any, shape: Sequence[int], token: bytes, is_private: bool
 ) -> Pattern:
     """The pattern for `values`, on their device."""
+    check_sizes(shape)
     pattern = _by_token.get(token)
     if pattern is None or pattern.shape != shape or pattern.values_shape != values.shape:
         if isinstance(positions, tuple):
-            pointers, data, column_bytes = positions  # A device map may have moved them.
-            rows = Rows(pointers.cpu(), data.cpu(), column_bytes)
-            positions = untrusted_indices(rows, shape, len(values))
+            positions = untrusted_indices(Rows(*positions), shape, len(values))
         pattern = received_pattern(values, positions, shape, copy=not is_private)
         pattern.cached("token", lambda: token)
         _by_token.setdefault(token, pattern)

@@ -120,11 +120,18 @@ def _from_coo(data: Tensor) -> Parts:
     return coalesce(indices, values, data.shape, may_share=True)
 
 
+def native_indices(data: Tensor) -> tuple[Tensor, ...]:
+    """The unchecked index tensors of a native sparse tensor, with any pointers first."""
+    if data.is_sparse:
+        return (data._indices(),)
+    if data.layout in _BY_ROW:
+        return data.crow_indices(), data.col_indices()
+    return data.ccol_indices(), data.row_indices()
+
+
 def _from_native_compressed(data: Tensor) -> Parts:
-    by_row = data.layout in _BY_ROW
-    pointers = data.crow_indices() if by_row else data.ccol_indices()
-    plain = data.col_indices() if by_row else data.row_indices()
-    blocked = data.layout in _BLOCKED
+    pointers, plain = native_indices(data)
+    by_row, blocked = data.layout in _BY_ROW, data.layout in _BLOCKED
     return _from_compressed(pointers, plain, data.values(), data.shape, by_row, blocked)
 
 

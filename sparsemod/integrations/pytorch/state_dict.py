@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sparsemod.integrations import patch
 from sparsemod.integrations.pytorch.state_owners import note_owner
 from sparsemod.modules import has_own_sparse, own_sparse
+from sparsemod.pattern.checks import is_backed
 from sparsemod.pruning.stock_layers import is_stock_weight
 from sparsemod.serialization import format1
 from sparsemod.tensor import Sparse
@@ -130,4 +131,5 @@ def _take_grown(state_dict: dict[str, Any], key: str, tensor: Sparse) -> None:
 
 def _is_whole(stored: Any, tensor: Sparse) -> TypeGuard[Tensor]:
     is_dense = is_plain(stored) and not is_dtensor(stored) and not stored.is_meta
-    return is_dense and stored.shape == tensor.shape
+    fits = is_dense and stored.shape == tensor.shape
+    return fits and is_backed(stored, allowance=format1.MOST_UNBACKED)
