@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from sparsemod.precision import HALF_DTYPES, widened
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.broadcasting import has_dense_peer, on_entries
 from sparsemod.tensor.containers import by_position
+from sparsemod.tensor.factors import cast_like
 from sparsemod.tensor.handlers import implements
 from sparsemod.tensor.operands import colocate
 from sparsemod.tensor.table import Handler
@@ -37,7 +39,7 @@ def _loss(func: Any) -> Handler:
             return call(*dense)  # type: ignore[no-any-return]
         if func in _ZERO_BETWEEN_ZEROS and all(isinstance(each, Sparse) for each in operands[:2]):
             if all(kwargs.get(name) is None for name in ("weight", "size_average", "reduce")):
-                return _between_sparse(func, *operands[:2], **kwargs)
+                return cast_like(func, partial(_between_sparse, func, **kwargs), *operands[:2])
         raise unsupported(func, "takes a sparse tensor only beside a dense one that is as large")
 
     return handler

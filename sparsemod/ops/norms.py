@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +14,13 @@ from sparsemod.errors import unsupported
 from sparsemod.kernels.long_rows import LONG
 from sparsemod.precision import accumulable, widened
 from sparsemod.tensor import Sparse
+from sparsemod.tensor.factors import cast_like
 from sparsemod.tensor.groups import Dims, Groups, power
 from sparsemod.tensor.handlers import implements_unary, spellings
 from sparsemod.tensor.operands import densified, matrix_parts, may_have_derivative, sample, wrap_dim
 from sparsemod.tensor.sparse import wrap
 
-_RUN = 256
+_RUN = 512
 
 
 def _floating(input: Sparse, dtype: torch.dtype | None) -> Tensor:
@@ -37,8 +39,9 @@ def vector_norm(
     *,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    groups = Groups("norm", x._pattern, dim, keepdim)
-    return groups.finish(_norms(groups, _floating(x, dtype), ord))
+    groups, values = Groups("norm", x._pattern, dim, keepdim), _floating(x, dtype)
+    dense = partial(torch.linalg.vector_norm, dtype=dtype)
+    return groups.finish(cast_like(dense, partial(_norms, groups, ord=ord), values))
 
 
 def _norms(groups: Groups, values: Tensor, ord: Any) -> Tensor:
@@ -59,8 +62,8 @@ def _whole_norm(values: Tensor, ord: float) -> Any:
     norm = torch.linalg.vector_norm
     if torch.compiler.is_compiling() or not values.is_cpu or values.numel() <= LONG:
         return norm(values, ord)
-    if may_have_derivative(values):  # The norm of a run of zeros has no second derivative.
-        return norm(accumulable(values), ord)
+    if torch.is_grad_enabled() and may_have_derivative(values):
+        return norm(accumulable(values), ord)  # That of a run of zeros has no second derivative.
     runs, rest = widened(values).flatten().tensor_split([values.numel() // _RUN * _RUN])
     return norm(accumulable(torch.cat([norm(runs.view(-1, _RUN), ord, 1), rest.abs()])), ord)
 

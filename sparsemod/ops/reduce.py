@@ -11,6 +11,7 @@ from sparsemod.errors import unsupported
 from sparsemod.pattern.derived import coalesce
 from sparsemod.precision import HALF_DTYPES, accumulable, widened
 from sparsemod.tensor import Sparse
+from sparsemod.tensor.factors import cast_like, without_autocast
 from sparsemod.tensor.groups import Dims, Groups, power
 from sparsemod.tensor.handlers import implements_unary, spellings
 from sparsemod.tensor.operands import wrap_dims
@@ -23,7 +24,7 @@ def sum_(
 ) -> Tensor:
     groups, values = Groups("sum", input._pattern, dim, keepdim), input.values()
     if dtype is None:
-        return groups.finish(groups.sum(values))
+        return groups.finish(cast_like(torch.sum, groups.sum, values))
     return groups.finish(groups.sum(values.to(dtype)).to(dtype))
 
 
@@ -65,7 +66,8 @@ def _explicit_groups(name: str, input: Sparse, dim: Dims, keepdim: bool) -> Grou
 @implements_unary(*spellings("nansum"))
 def nansum(input: Sparse, *args: Any, **kwargs: Any) -> Tensor:
     values = input.values()
-    return sum_(wrap(values.masked_fill(values.isnan(), 0), input._pattern), *args, **kwargs)
+    with without_autocast(values):  # It has a rule for `sum` alone.
+        return sum_(wrap(values.masked_fill(values.isnan(), 0), input._pattern), *args, **kwargs)
 
 
 def _moments(name: str) -> None:

@@ -17,6 +17,7 @@ from sparsemod.pattern.core import exported
 from sparsemod.pattern.derived import by_diagonal, coalesce, diagonal_indices
 from sparsemod.tensor import Sparse, formats
 from sparsemod.tensor.dimensions import all_sparse
+from sparsemod.tensor.factors import cast_like
 from sparsemod.tensor.handlers import implements, implements_unary, spellings
 from sparsemod.tensor.operands import (
     colocate,
@@ -60,7 +61,8 @@ def diagonal(input: Sparse, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
 @implements_unary(*spellings("trace"))
 def trace(input: Sparse) -> Tensor:
     values, pattern = matrix_parts(input, "trace")
-    return values[torch.eq(*pattern.coordinates())].sum()
+    is_diagonal = torch.eq(*pattern.coordinates())
+    return cast_like(torch.trace, lambda column: column[is_diagonal].sum(), values[:, None])
 
 
 def _triangle(name: str, keeps: Any) -> None:

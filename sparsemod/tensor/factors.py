@@ -34,24 +34,24 @@ def as_autocast(tensor: Tensor) -> Tensor:
 
 
 def cast_like(
-    dense: Callable[..., Tensor], product: Callable[..., Tensor], *operands: Tensor
+    dense: Callable[..., Tensor], ours: Callable[..., Tensor], *operands: Tensor
 ) -> Tensor:
-    """``product(*operands)``, in the dtype that autocast gives to ``dense(*operands)``.
+    """``ours(*operands)``, in the dtype that autocast gives to ``dense(*operands)``.
 
-    Which functions it lowers depends on the device and on the version, and for some also on what
-    they contract. So `dense` is asked, with operands that have no elements.
+    Which functions it lowers or widens depends on the device and on the version, and for some also
+    on what they contract. So `dense` is asked, with operands that have no elements.
     """
     if not torch._C._is_any_autocast_enabled():
-        return product(*operands)
+        return ours(*operands)
     # A sparse operand moves to the device of a dense one.
     placed = next((each for each in operands if not hasattr(each, "_pattern")), operands[0])
     if not is_autocast(placed):
-        return product(*operands)
+        return ours(*operands)
     dtype = _result_dtype(dense, operands, placed.device)
     with without_autocast(placed):
         if dtype is None or not dtype.is_floating_point:
-            return product(*operands)
-        return product(*[each.to(dtype) if each.is_floating_point() else each for each in operands])
+            return ours(*operands)
+        return ours(*[each.to(dtype) if each.is_floating_point() else each for each in operands])
 
 
 def _result_dtype(

@@ -1,4 +1,4 @@
-"""Under autocast, each product has the dtype and the numbers of the dense one, or raises as it."""
+"""Under autocast, a function has the dtype and the numbers of the dense one, or raises as it."""
 
 import functools
 import itertools
@@ -98,7 +98,13 @@ def test_what_stays_in_float32_does_not_overflow():
         assert torch.mv(Sparse(v[None]), v) == torch.dot(Sparse(v), v) == 900_000
 
 
-@pytest.mark.parametrize("product", [torch.mv, einsum("ij,j")], ids=["mv", "einsum"])
+def scaled(W, x):
+    return W.sum(1) * x / W.norm() * W.trace()
+
+
+@pytest.mark.parametrize(
+    "product", [torch.mv, einsum("ij,j"), scaled], ids=["mv", "einsum", "reductions"]
+)
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_gradient_and_compiler(product, is_compiled):
     def run(W, compiled):
@@ -109,3 +115,26 @@ def test_gradient_and_compiler(product, is_compiled):
         return result, torch.autograd.grad(result.sum(), x)
 
     assert_close(run(SparseParameter(M), is_compiled), run(M, False))
+
+
+WIDENED = {
+    "trace": lambda W: W.trace(),
+    "sum": lambda W: W.sum(1),
+    "norm": lambda W: W.norm(1),
+    **{
+        f"{loss.__name__} {reduction}": lambda W, loss=loss, reduction=reduction: loss(
+            W, -W, reduction=reduction
+        )
+        for loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+        for reduction in ("sum", "mean", "none")
+    },
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("name", WIDENED)
+def test_reduction_follows_the_dense_policy(name, dtype):
+    """In float16 most of these overflow, unless autocast takes them in float32."""
+    dense = 20000 * torch.eye(5, dtype=dtype)
+    with torch.autocast("cpu", torch.float16):
+        assert_close(densify(WIDENED[name](Sparse(dense))), WIDENED[name](dense))
