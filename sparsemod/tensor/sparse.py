@@ -53,9 +53,9 @@ class Sparse(GraphMethods, TorchSparseMethods, Tensor):
 
     Args:
         data: A ``torch_sparse.SparseTensor``, a native sparse tensor of any layout, a SciPy sparse
-            matrix, PyG's ``EdgeIndex`` (a one for each edge), a dense tensor (its nonzeros) or a
-            `Sparse`. Entries are sorted by row, duplicates are summed and explicit zeros stay.
-            Gradients flow back to `data`.
+            matrix, PyG's ``EdgeIndex`` (a one for each edge), a dense tensor or NumPy array (its
+            nonzeros) or a `Sparse`. Entries are sorted by row, duplicates are summed and explicit
+            zeros stay. Gradients flow back to `data`.
     """
 
     __torch_dispatch__ = Tripwire()  # type: ignore[assignment]
