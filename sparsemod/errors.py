@@ -16,6 +16,8 @@ UNCOUNTED = " (skipped by warnings, like importlib._bootstrap)"
 
 #: The way out wherever a plain vector may have been meant as one number per entry.
 PER_ENTRY_HINT = "For one number per entry, pass `W.with_values(v)`, or work on `W.values()`."
+#: For a write, whose vector may well be the values of another pattern.
+STATE_DICT_HINT = "A state dict goes in through `load_state_dict`, which brings its pattern along."
 
 
 class DeviceMismatchWarning(UserWarning):

@@ -149,3 +149,23 @@ def test_integer_digest_has_to_be_exact(save):
     state["weight.digest"][20] += 1
     with pytest.raises(RuntimeError, match="digest does not match"):
         model.load_state_dict(state)
+
+
+BY_NAME = {
+    "copy_": lambda W, values: W.copy_(values),
+    "data.copy_": lambda W, values: W.data.copy_(values),
+    "data": lambda W, values: setattr(W, "data", values),
+    "slice": lambda W, values: W.__setitem__(slice(None), values),
+    "foreach": lambda W, values: torch._foreach_copy_([W], [values]),
+    "lerp_": lambda W, values: W.lerp_(values, 0.5),
+}
+
+
+@each_matrix
+@pytest.mark.parametrize("write", BY_NAME.values(), ids=BY_NAME)
+def test_values_of_a_state_dict_do_not_go_into_a_parameter_by_name(write, matrix):
+    model, state = layer(matrix), layer(matrix.roll(1, 1)).state_dict()
+    cause = "assign" if write is BY_NAME["slice"] else "load_state_dict"
+    with torch.no_grad(), pytest.raises((RuntimeError, ValueError), match=cause):
+        write(model.weight, state["weight"])
+    assert_holds(model.weight, matrix.float())

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from sparsemod.errors import (
     PER_ENTRY_HINT,
+    STATE_DICT_HINT,
     PatternMismatchError,
     refuse_stale_gradient,
     unsupported,
@@ -250,7 +251,7 @@ def set_data(tensor: Sparse, data: Tensor) -> None:
     else:
         raise ValueError(
             f"The `data` of {describe(tensor)} can be set to a sparse tensor, or to a dense one of "
-            f"that shape, but got {describe(data)}. {PER_ENTRY_HINT}"
+            f"that shape, but got {describe(data)}. {STATE_DICT_HINT} {PER_ENTRY_HINT}"
         )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sparsemod.errors import (
     PER_ENTRY_HINT,
+    STATE_DICT_HINT,
     DeviceMismatchWarning,
     PatternMismatchError,
     name_of,
@@ -190,7 +191,8 @@ def would_drop(count: int, pattern: Pattern) -> PatternMismatchError:
     return PatternMismatchError(
         f"A dense tensor has {count} nonzeros outside the sparsity pattern "
         f"({pattern.describe()}), which would be lost. To drop them, pass `dense.sparse_mask(W)`; "
-        f"to adopt their pattern, set `W.data = Sparse(dense)`. {PER_ENTRY_HINT}"
+        f"to adopt their pattern, set `W.data = Sparse(dense)`. {STATE_DICT_HINT} "
+        f"{PER_ENTRY_HINT}"
     )
 
 

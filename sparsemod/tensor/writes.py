@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemod.errors import PER_ENTRY_HINT, unsupported
+from sparsemod.errors import PER_ENTRY_HINT, STATE_DICT_HINT, unsupported
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import formats
 from sparsemod.tensor.operands import (
@@ -134,8 +134,7 @@ def _at_entries(name: str, operand: Any, pattern: Pattern) -> Any:
     if not broadcasts_to(operand.shape, pattern.shape):
         raise RuntimeError(
             f"`{name}_` on a sparse tensor of {pattern.describe()} got {describe(operand)}, which "
-            f"does not broadcast to that shape. {PER_ENTRY_HINT} A state dict goes in through "
-            "`load_state_dict`."
+            f"does not broadcast to that shape. {STATE_DICT_HINT} {PER_ENTRY_HINT}"
         )
     return sample(operand, pattern)
 
