@@ -129,6 +129,8 @@ def _loads_by_name(arguments: Sequence[Any]) -> bool:
     return has_sparse(arguments[0])
 
 
+# The second stands for every name of the function, unless a decorator has been put around it.
+@feature.wrap("accelerate.big_modeling:load_checkpoint_in_model", _loads_by_name)
 @feature.wrap("accelerate.utils.modeling:load_checkpoint_in_model", _loads_by_name)
 def load_checkpoint(
     original: Callable[..., None],
