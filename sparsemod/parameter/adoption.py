@@ -24,8 +24,8 @@ from sparsemod.pattern.caches import lasting
 from sparsemod.pattern.core import is_same_pattern
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.accumulators import mark_accumulator, redirect_hooks
-from sparsemod.tensor.changes import LATEST, new_change, note_replacement
 from sparsemod.tensor.backward import for_autograd, with_matrices, without_matrices
+from sparsemod.tensor.changes import LATEST, new_change, note_replacement
 from sparsemod.tensor.handlers import implements
 from sparsemod.tensor.operands import as_operand, values_within
 from sparsemod.tensor.read_only import check_writable
