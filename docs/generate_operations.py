@@ -92,8 +92,8 @@ FAMILIES = {
     ),
     "joining": (
         "Joining and repeating",
-        "All are sparse, except `cat` and `stack` with a dense tensor. A `DataLoader` stacks sparse "
-        "samples by default.",
+        "All are sparse, except `cat` and `stack` with a dense tensor. A `DataLoader` stacks "
+        "sparse samples by default.",
     ),
     "structure": ("Structure", "`pad` pads with zeros."),
     "compare": ("Comparison", "`torch.testing.assert_close` works too."),

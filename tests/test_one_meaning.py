@@ -48,7 +48,7 @@ MEANINGS = {
     "ne": lambda W: W != 1,
     "le": lambda W: torch.le(W, 0.1),
     "ge of two": lambda W: W >= W * 2,
-    "lt of a row": lambda W: W < torch.ones(W.shape[-1]),
+    "lt of a row": lambda W: torch.ones(W.shape[-1]) > W,
     "isclose": lambda W: W.isclose(W * 2),
     "isfinite": torch.isfinite,
     "not": lambda W: W.logical_not() & ~(W > 0),

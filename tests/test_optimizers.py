@@ -316,10 +316,14 @@ CONVERTED = [optim.Adam, optim.Adagrad, optim.Adafactor, optimizers.Normalized]
 @ring_and_other
 @pytest.mark.parametrize("opens_checkpoint", [False, True])
 def test_optimizer_goes_on_after_sparsify(matrix, kind, opens_checkpoint):
-    model, optimizer, *reference = trained_twins(matrix(), kind)
+    model, _, *reference = trained_twins(matrix(), kind)
     dense, its_optimizer = trained_twins(matrix(), kind)[2:]
     W = dense.W
-    options = {"checkpoint": model.state_dict()} if opens_checkpoint else {"filter": lambda n, _: n == "W"}
+    options = (
+        {"checkpoint": model.state_dict()}
+        if opens_checkpoint
+        else {"filter": lambda n, _: n == "W"}
+    )
     assert sparsify(dense, **options).W is W and isinstance(W, SparseParameter)
     assert_go_on_alike(dense, its_optimizer, *reference, matrix() != 0)
 

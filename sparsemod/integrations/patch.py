@@ -10,6 +10,7 @@ import functools
 import inspect
 import os
 import pkgutil
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -181,6 +182,9 @@ def _replace(wrap: Wrap, feature: Feature) -> None:
     never_compile_alone(concerns, nor_callees=True)
     functools.update_wrapper(wrapped, original)
     vars(wrapped).update(_sparsemod_wrap=wrap, __prepare_scriptable__=lambda: original)
+    # TorchScript knows its builtins by identity.
+    if (table := sys.modules.get("torch.jit._builtins")) and table._find_builtin(original):
+        table._register_builtin(wrapped, table._find_builtin(original))
     if isinstance(owner, ModuleType):
         wrapped.__module__ = owner.__name__  # Where pickle will look for it.
     kind = (

@@ -11,8 +11,8 @@ from torch import Tensor
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.accumulators import check_graph
-from sparsemod.tensor.containers import contains_sparse, instances
 from sparsemod.tensor.backward import batch_of, for_autograd, for_python, pattern_of, with_matrices
+from sparsemod.tensor.containers import contains_sparse, instances
 from sparsemod.tensor.handlers import (
     getter,
     implements,

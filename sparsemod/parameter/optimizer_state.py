@@ -47,9 +47,13 @@ class _Owner:
 _owners: weakref.WeakKeyDictionary[Optimizer, dict[Tensor, _Owner]] = weakref.WeakKeyDictionary()
 
 
-@functools.cache
-def steps_on_values(kind: type) -> bool:
+def steps_on_values(optimizer: Any) -> bool:
     """Whether this optimizer is known to do to the values what it would do to the matrix."""
+    return _has_stock_step(type(optimizer))
+
+
+@functools.cache
+def _has_stock_step(kind: Any) -> bool:
     return any(
         all(_origin(kind, name) == _origin(stock, name) for name in ("step", "_init_group"))
         for stock in (getattr(torch.optim, name) for name in _ON_VALUES)
@@ -143,7 +147,7 @@ def check_state(optimizer: Optimizer, parameter: Sparse) -> None:
     _take_up(optimizer, parameter, is_final=True)
     state = optimizer.state.get(parameter) or {}
     if _pattern_fits(optimizer, parameter):
-        if not steps_on_values(type(optimizer)):
+        if not steps_on_values(optimizer):
             saved_state.migrate(optimizer, state, parameter)
         else:
             saved_state.unpack(state, parameter._pattern, as_matrices=False)
@@ -160,7 +164,7 @@ def check_state(optimizer: Optimizer, parameter: Sparse) -> None:
 
 def as_matrices(optimizer: Optimizer, parameters: list[Sparse]) -> None:
     """For one step of an elementwise optimizer on the matrices. `check_state` undoes it."""
-    for parameter in parameters if steps_on_values(type(optimizer)) else ():
+    for parameter in parameters if steps_on_values(optimizer) else ():
         with lasting():
             saved_state.unpack(optimizer.state[parameter], parameter._pattern, as_matrices=True)
 
@@ -168,7 +172,7 @@ def as_matrices(optimizer: Optimizer, parameters: list[Sparse]) -> None:
 def _sizes_fit(optimizer: Optimizer, state: dict[str, Any], pattern: Pattern) -> bool:
     if saved_state.DIGEST in state:
         return False
-    if isinstance(optimizer, torch.optim.LBFGS) or not steps_on_values(type(optimizer)):
+    if isinstance(optimizer, torch.optim.LBFGS) or not steps_on_values(optimizer):
         return True
     shapes = pattern.values_shape, ()
     return all(getattr(value, "shape", ()) in shapes for value in state.values())
@@ -191,13 +195,14 @@ def note_new_state(optimizer: Optimizer, parameters: list[Sparse]) -> None:
     is_final = type(optimizer).load_state_dict is Optimizer.load_state_dict
     for parameter in parameters:
         owners[parameter] = _Owner(None, parameter._rewirings)
-        _take_up(optimizer, parameter, is_final)
+        if stateful(optimizer) is optimizer:  # ZeRO's own copy differs from rank to rank.
+            _take_up(optimizer, parameter, is_final)
 
 
 def _take_up(optimizer: Optimizer, parameter: Sparse, is_final: bool) -> None:
     """Put saved state on the parameter's pattern, unless it names another."""
     state, pattern = optimizer.state.get(parameter), parameter._pattern
-    owner, on_values = _owners.get(optimizer, {}).get(parameter), steps_on_values(type(optimizer))
+    owner, on_values = _owners.get(optimizer, {}).get(parameter), steps_on_values(optimizer)
     if not state or not pattern.is_known:
         return
     if saved_state.DIGEST in state:
@@ -216,7 +221,7 @@ def _take_up(optimizer: Optimizer, parameter: Sparse, is_final: bool) -> None:
 
 def packed_state(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
     """The state of the sparse parameters, as it is saved."""
-    has_matrices = not steps_on_values(type(optimizer))
+    has_matrices = not steps_on_values(optimizer)
     return {
         parameter: saved_state.pack(
             optimizer.state.get(parameter) or {},
@@ -267,7 +272,7 @@ def _at_entries(optimizer: Optimizer, parameter: Tensor, pattern: Pattern) -> di
             with lasting():
                 here = pattern.to(state.device)
                 values = sample(state, here)
-                found[key] = values if steps_on_values(type(optimizer)) else own(values, here)
+                found[key] = values if steps_on_values(optimizer) else own(values, here)
     return found
 
 
@@ -294,7 +299,7 @@ def following_to_pattern(
     new = {}
     for key, state in state_tensors(optimizer, W).items():
         start = _start(optimizer, W, key, state)
-        if steps_on_values(type(optimizer)):
+        if steps_on_values(optimizer):
             new[key] = carried(state, start)
         elif isinstance(state, Sparse) and state._pattern.matches(W._pattern):
             new[key] = matrix = own(carried(state.values(), start), pattern.to(state.device))
@@ -327,7 +332,7 @@ def _to_dense(optimizer: Optimizer, W: Sparse) -> list[Change]:
             functools.partial(optimizer.state[W].setdefault, saved_state.DIGEST, torch.zeros(32))
         ]
     new = tree_map_only(Sparse, steps.whole, optimizer.state[W])
-    if steps_on_values(type(optimizer)):
+    if steps_on_values(optimizer):
         for key, values in state_tensors(optimizer, W).items():
             start = _start(optimizer, W, key, values)
             new[key] = values.new_full(W.shape, start).index_put_(tuple(W.indices()), values)

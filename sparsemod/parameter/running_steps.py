@@ -16,7 +16,7 @@ from sparsemod.parameter import optimizer_state
 from sparsemod.tensor import steps
 
 #: Our key among the step hooks of an optimizer that had sparse parameters when its step began.
-HOOK = "sparsemod"
+HOOK = -1  # PyTorch counts up from zero.
 _STEP = Optimizer.profile_hook_step(print).__code__
 
 

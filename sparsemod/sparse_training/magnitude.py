@@ -78,7 +78,9 @@ def prune_(
         for W in sparse:
             kept = common.positions(W) - round(sparsity * common.positions(W))
             if kept < W._pattern.nnz:
-                stays = common.without_smallest(common.magnitudes(W.values()), W._pattern.nnz - kept)
+                stays = common.without_smallest(
+                    common.magnitudes(W.values()), W._pattern.nnz - kept
+                )
                 trainer = common.trainer_of(W, optimizer)
                 change_pattern(W, W.indices()[:, stays], 0.0, trainer, keeps_gradient=True)
     return model

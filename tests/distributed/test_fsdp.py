@@ -113,7 +113,9 @@ def test_mixed_precision():
     x, dense = torch.randn(4, 5), Layer(masked(ring().float()))
     model(x).float().sum().backward(), dense(x).sum().backward()
     assert seen == [torch.bfloat16]
-    assert_close(model.W.grad.full_tensor().values(), dense.W.grad[ring() != 0], atol=0.05, rtol=0.05)
+    assert_close(
+        model.W.grad.full_tensor().values(), dense.W.grad[ring() != 0], atol=0.05, rtol=0.05
+    )
 
 
 @pytest.mark.parametrize("how", ["plain", "recomputed", "compiled"])

@@ -191,12 +191,15 @@ def test_distributed_autograd_equals_local(way, trains):
                 assert_close(gradients[x], passes * reference.grad)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "NAdam"])
+OPTIONS = {"SGD": {"momentum": 0.9}, "Adagrad": {"initial_accumulator_value": 0.5}}
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad", "NAdam", "Adafactor"])
 @driver
 def test_distributed_optimizer(name):
     from torch.distributed.optim import DistributedOptimizer
 
-    kind, options = getattr(torch.optim, name), {"momentum": 0.9} if name == "SGD" else {}
+    kind, options = getattr(torch.optim, name), OPTIONS.get(name, {})
     remote, reference = rpc.remote("w1", new_layer), Layer(masked(ring()))
     parameters = rpc.rpc_sync("w1", parameter_rrefs, (remote,))
     optimizer = DistributedOptimizer(kind, parameters, lr=0.1, **options)

@@ -178,13 +178,18 @@ def test_bad_entries_on_one_rank_raise_on_all(fault):
 
 
 @on_ranks(2)
+def test_a_vector_scales_the_columns():
+    assert_like_dense(torch.mul, ring(), torch.arange(5.0, dtype=torch.float64))
+
+
+@on_ranks(2)
 def test_all_else_raises():
     from torch.distributed.tensor import Replicate, distribute_tensor
 
     W, x = distributed(ring()), placed(torch.ones(5, dtype=torch.float64))
     refused = [
         *(W.mean, W.max, W.exp, W.t, W.to_dense, W.to_local, W.coo, W.set_diag, W.any),
-        *(lambda: W[0], lambda: W + 1, lambda: W * x, lambda: torch.dot(W, x), lambda: list(W)),
+        *(lambda: W[0], lambda: W + 1, lambda: torch.dot(W, x), lambda: list(W)),
         lambda: W.redistribute(placements=[Replicate()]),
         lambda: pickle.dumps(W),
         lambda: dist.all_reduce(W),

@@ -10,7 +10,13 @@ from torch import nn
 from torch.nn.parallel._functions import Gather
 from torch.testing import assert_close
 
-from sparsemod import PatternMismatchError, Sparse, SparseParameter, UnregisteredSparseWarning
+from sparsemod import (
+    PatternMismatchError,
+    Sparse,
+    SparseBuffer,
+    SparseParameter,
+    UnregisteredSparseWarning,
+)
 from sparsemod.integrations.after_import import after_import
 from tests.helpers import Layer, ring, run_python, train
 
@@ -87,7 +93,7 @@ def load_into_meta():
     ("call", "caller"),
     [
         (lambda: nn.init.trunc_normal_(torch.empty(2), mean=100.0), nn.init.__file__),
-        (lambda: nn.init.trunc_normal_(Sparse(ring()), mean=100.0), nn.init.__file__),
+        (lambda: nn.init.trunc_normal_(SparseBuffer(ring()), mean=100.0), nn.init.__file__),
         (load_into_meta, __file__ if torch.__version__ >= "2.11" else nn.modules.module.__file__),
     ],
 )
@@ -225,3 +231,15 @@ first_use()
 @pytest.mark.parametrize("other", ["import", "fork"])
 def test_first_pattern_while_another_thread_is_busy(other):
     assert f"{other}ed" in run_python("-c", MEANWHILE, other, timeout=120)
+
+
+def test_scripted_code_still_asks_for_distributed_gradients():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no torch.jit.script")
+    dist_autograd = pytest.importorskip("torch.distributed.autograd")
+    Sparse(ring())
+
+    def count(context: int) -> int:
+        return len(dist_autograd.get_gradients(context))
+
+    assert "aten::get_gradients" in str(torch.jit.script(count).graph)

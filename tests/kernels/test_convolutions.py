@@ -207,7 +207,9 @@ def test_autocast():
         actual, expected = sparse(x), model(x)
     assert_close(actual, expected, atol=0.02, rtol=0.02)
     (actual.sum() + expected.sum()).backward()
-    assert_close(sparse.weight.grad.values(), model.weight.grad[model.weight != 0], atol=0.1, rtol=0.02)
+    assert_close(
+        sparse.weight.grad.values(), model.weight.grad[model.weight != 0], atol=0.1, rtol=0.02
+    )
 
 
 @pytest.mark.parametrize(

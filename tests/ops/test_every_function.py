@@ -41,9 +41,8 @@ NOT_ABOUT_THE_MATRIX = set(
     """.split()
 )
 WRITERS = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__ipow__", "module_load"}
-RANDOM = set(
-    "dropout rrelu lobpcg pca_lowrank svd_lowrank empty_like rand_like randn_like randint_like".split()
-)
+RANDOM = {"dropout", "rrelu", "lobpcg", "pca_lowrank", "svd_lowrank"}
+RANDOM |= {"empty_like", "rand_like", "randn_like", "randint_like"}
 
 
 def calls(W):

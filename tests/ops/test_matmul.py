@@ -79,7 +79,9 @@ def test_autocast():
         actual, expected = layer(x), reference(x)
     (actual.sum() + expected.sum()).backward()
     assert_close(actual, expected, rtol=0.02, atol=0.01)
-    assert_close(layer.weight.grad.values(), reference.weight.grad[ring() != 0], rtol=0.02, atol=0.01)
+    assert_close(
+        layer.weight.grad.values(), reference.weight.grad[ring() != 0], rtol=0.02, atol=0.01
+    )
 
 
 @pytest.mark.parametrize("product", [torch.matmul, lambda W, x: F.linear(x, W), torch.sparse.mm])

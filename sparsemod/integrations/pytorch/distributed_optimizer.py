@@ -67,7 +67,8 @@ def _digest(param: Tensor) -> str:
 
 def new_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Checks the patterns before each step, since functional optimizers run no step hooks."""
-    local = original(*args, **kwargs).local_value()
+    with disarmed():
+        local = original(*args, **kwargs).local_value()
     return rpc.RRef(_Checked(local, local._local_params))
 
 
@@ -77,7 +78,8 @@ def new_scripted_optimizer(
     """Checks the patterns before each step, and lets the scripted optimizer at the values."""
     remote: Any = sys.modules[_MODULE]
     params = [rref.local_value() for rref in rrefs]
-    local = remote._ScriptLocalOptimizer(kind, rrefs, *args, **kwargs)
+    with disarmed():
+        local = remote._ScriptLocalOptimizer(kind, rrefs, *args, **kwargs)
     local._local_params = [torch.empty(0)]  # Until it is scripted, which sparse tensors forbid.
     with local.compile_lock:
         checked = torch.jit.script(_Checked(local, params))

@@ -14,8 +14,8 @@ from sparsemod.integrations import patch
 from sparsemod.modules import has_sparse, own_sparse
 from sparsemod.serialization import format1
 from sparsemod.tensor import Sparse
-from sparsemod.tensor.containers import contains_sparse
 from sparsemod.tensor.backward import batch_of
+from sparsemod.tensor.containers import contains_sparse
 from sparsemod.tensor.sparse import as_gradient, describe, is_plain, relabel, wrap
 
 _TRANSFORMS, _VMAP = "torch._functorch.eager_transforms", "torch._functorch.vmap"

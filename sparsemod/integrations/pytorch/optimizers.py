@@ -92,7 +92,7 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         torch._dynamo.graph_break()
     is_zero = zero.is_zero_redundancy(optimizer)
-    stepped = object.__new__(type(optimizer)) if steps_on_values(type(optimizer)) else optimizer
+    stepped = object.__new__(type(optimizer)) if steps_on_values(optimizer) else optimizer
 
     def prepare() -> None:
         # A closure may have pruned: Lightning's is the whole training step.

@@ -20,8 +20,8 @@ from sparsemod.integrations import patch
 from sparsemod.serialization import travel
 from sparsemod.serialization.pickling import attributes
 from sparsemod.tensor import Sparse
-from sparsemod.tensor.containers import instances
 from sparsemod.tensor.backward import for_python, pattern_of
+from sparsemod.tensor.containers import instances
 from sparsemod.tensor.read_only import DenseCopy
 from sparsemod.tensor.sparse import own, wrap
 from sparsemod.tensor.table import HANDLERS
