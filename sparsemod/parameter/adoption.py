@@ -177,9 +177,10 @@ def become(old: Tensor, new: Tensor, also: Sequence[Step] = ()) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(old, name)) is not None:  # Setting them tells the new tensor.
             steps.append(Step(object.__setattr__, old, name, hooks))
-    for key, hook in (old._backward_hooks or {}).items():
+    on_gradients = old._backward_hooks or {}
+    for key, hook in on_gradients.items():
         hook = with_matrices(hook, new) if isinstance(new, Sparse) else without_matrices(hook)
-        steps.append(Step(old._backward_hooks.__setitem__, key, hook))  # type: ignore[union-attr]
+        steps.append(Step(on_gradients.__setitem__, key, hook))
     change = new_change()
     if isinstance(new, Sparse):
         new._change = change

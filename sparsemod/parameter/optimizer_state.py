@@ -49,7 +49,7 @@ _owners: weakref.WeakKeyDictionary[Optimizer, dict[Tensor, _Owner]] = weakref.We
 
 def steps_on_values(optimizer: Any) -> bool:
     """Whether this optimizer is known to do to the values what it would do to the matrix."""
-    return _has_stock_step(type(optimizer))
+    return _has_stock_step(optimizer.__class__)
 
 
 @functools.cache

@@ -142,8 +142,8 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return _write(Tensor.copy_, "copy", [out, _call(func, name, args, kwargs)])
     is_write = writes(func, kwargs)
     if name.startswith("_foreach_"):
-        call, name = ListCall(func, args, kwargs), name.removeprefix("_foreach_").rstrip("_")
-        results = call.map(lambda row: _apply(call.on_row, name, row, is_write))
+        lists, name = ListCall(func, args, kwargs), name.removeprefix("_foreach_").rstrip("_")
+        results = lists.map(lambda row: _apply(lists.on_row, name, row, is_write))
         return args[0] if is_write else results
     if name in _ALIASES and isinstance(args[0], Sparse):
         return _alias(args[0], func(*args, **kwargs))

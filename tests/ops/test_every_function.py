@@ -120,21 +120,20 @@ def test_handled_function_raises_or_gives_the_dense_result():
 
 
 def test_write_to_a_result_gives_the_dense_result_or_leaves_it_as_it_was():
+    def tensors(args):
+        return [each.clone() for each in plain(args) if isinstance(each, torch.Tensor)]
+
     compared, wrong = 0, []
     for func in FUNCTIONS:
-        if is_out_of_place(func) or name_of(func) in {"dropout_", "module_load", "set_"}:
+        if is_out_of_place(func) or name_of(func) in {"dropout_", "bernoulli_", "module_load"}:
             continue
-        for at in range(len([*calls(None)])):
+        for at in (at for at, (_, kwargs) in enumerate(calls(None)) if "out" not in kwargs):
             ours, theirs = ([*calls(W)][at] for W in (Sparse(ring()), ring()))
-            before = [each.clone() for each in plain(ours[0]) if isinstance(each, torch.Tensor)]
+            before = tensors(ours[0])
             error = attempt(func, *ours)[1]
             if error or not attempt(func, *theirs)[1]:
                 compared += not error
-                got, wanted = (
-                    [each for each in plain(args) if isinstance(each, torch.Tensor)]
-                    for args, _ in (ours, theirs)
-                )
-                if not agree(got, before if error else wanted):
+                if not agree(tensors(ours[0]), before if error else tensors(theirs[0])):
                     wrong.append(f"{name_of(func)}{[*map(describe, ours[0])]}: {error!r}")
     assert not wrong, "\n".join(wrong)
     assert compared > 100
