@@ -130,7 +130,7 @@ def test_init_draws_as_for_the_dense_matrix(name):
 )
 def test_init_that_needs_the_whole_matrix_raises(name, error):
     W = SparseParameter(ring())
-    with pytest.raises(error):
+    with pytest.raises(error, match="to_dense|sparse_mask"):
         getattr(nn.init, name)(W)
     assert_close(W.to_dense(), ring())
 

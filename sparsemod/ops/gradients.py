@@ -137,7 +137,13 @@ def _seeds(outputs: Any, gradients: Any, is_batch: bool = False) -> Any:
 def _values_of(outputs: Any) -> list[Any]:
     outputs = outputs if isinstance(outputs, (list, tuple)) else [outputs]
     with torch.enable_grad():
-        return [output.values() if isinstance(output, Sparse) else output for output in outputs]
+        return [_root(output) if isinstance(output, Sparse) else output for output in outputs]
+
+
+def _root(output: Sparse) -> Any:
+    if torch._C._functorch.is_dead_tensor_wrapper(output):  # Of `vjp`. No operator sees its graph.
+        return torch.autograd.graph.GradientEdge(output.grad_fn, output.output_nr)  # type: ignore[arg-type]
+    return output.values()
 
 
 @implements(torch.autograd.backward)

@@ -118,7 +118,8 @@ def _check_absent(name: str, call: Callable[..., Any], target: Sparse, others: l
 def _fills_zeros(name: str) -> NotImplementedError:
     return unsupported(
         f"{name}_",
-        "would fill in the zeros, and only parameters, buffers and gradients act as under a mask",
+        "would fill in the zeros of a sparse tensor, and only parameters, buffers and gradients "
+        "act as under a mask",
         f"For the stored entries alone, use `W.values().{name}_(...)`; for the whole matrix, "
         "`W.to_dense()`.",
     )

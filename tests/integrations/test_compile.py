@@ -96,7 +96,7 @@ def test_blocks_with_other_nnz_share_one_graph(backend):
     assert_close(actual, expected)
     (actual + expected).sum().backward()
     for ours, theirs in zip(sparse.parameters(), dense.parameters(), strict=True):
-        assert_close(ours.grad.values(), theirs.grad[theirs != 0])
+        assert_close(ours.grad.to_dense(), theirs.grad * (theirs != 0))
     assert counter.frame_count == 1
 
 

@@ -101,7 +101,7 @@ def test_layers_and_tied_weights_decompose_and_train():
     module = reopened(program).module()
     assert_close((module(x), sparse(x)), (dense(x), dense(x)))
     (module(x) + dense(x)).sum().backward()
-    assert_close(module.conv.weight.grad.values(), dense.conv.weight.grad[dense.conv.weight != 0])
+    assert_close(module.conv.weight.grad, dense.conv.weight.grad[dense.conv.weight != 0])
 
 
 def test_program_opens_in_another_process(tmp_path):
@@ -175,6 +175,9 @@ def test_sparse_embedding(table, how):
     assert_close(traced(ids), dense(ids))
     for each in (traced, dense):
         each(ids).sin().sum().backward()
-    assert_close(next(traced.parameters()).grad, dense.weight.grad[table() != 0])
+    gradient = next(traced.parameters()).grad  # An exported program holds plain values.
+    assert_close(
+        gradient if how == "export" else gradient.values(), dense.weight.grad[table() != 0]
+    )
     with pytest.raises(IndexError, match="out of range"):
         traced(ids + 1)

@@ -75,19 +75,30 @@ def test_gradcheck(fast_mode):
         (lambda W: torch.func.jacrev(torch.matmul)(W, X), "with_values"),
         (lambda W: torch.func.jacfwd(torch.matmul)(W, X), "with_values"),
         (lambda W: torch.func.hessian(lambda W: (W @ X).sin().sum())(W), "with_values"),
-        (nn.init.orthogonal_, "orthogonal_.*sparse_mask"),
-        (lambda W: prune.l1_unstructured(linear(W), "weight", 0.5), "set_pattern_"),
-        (
-            lambda W: prune.global_unstructured(
-                [(linear(W), "weight")], prune.L1Unstructured, amount=1
-            ),
-            "set_pattern_",
-        ),
     ],
 )
 def test_refusal_names_the_way_out(call, way_out):
     with pytest.raises(NotImplementedError, match=way_out):
         call(SparseParameter(ring()))
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.9),
+        lambda layer: prune.global_unstructured(
+            [(layer, "weight")], prune.L1Unstructured, amount=22
+        ),
+    ],
+)
+def test_pytorchs_pruning_counts_the_zeros(method):
+    layers = linear(SparseParameter(ring())), linear(masked(ring()))
+    for layer in layers:
+        method(layer)
+        layer(X).sin().sum().backward()
+        torch.optim.SGD([layer.weight_orig], 0.1).step()
+        prune.remove(layer, "weight")
+    assert_close(layers[0].weight.to_dense(), layers[1].weight)
 
 
 def test_state_dicts_of_a_model_that_was_built_on_the_meta_device():

@@ -60,6 +60,10 @@ CODE = {
 }
 
 
+def per_entry(gradient):
+    return gradient.values() if isinstance(gradient, Sparse) else gradient
+
+
 def compare(ts, code, dense):
     theirs = ts.SparseTensor.from_dense(dense).requires_grad_()
     ours, outcomes = SparseParameter(theirs), []
@@ -71,7 +75,7 @@ def compare(ts, code, dense):
             ]
         )
         trained = [result.sin().sum() for result in results if getattr(result, "requires_grad", 0)]
-        outcomes.append((results, trained and torch.autograd.grad(sum(trained), leaf)))
+        outcomes.append((results, trained and per_entry(*torch.autograd.grad(sum(trained), leaf))))
     assert_close(*outcomes)
 
 

@@ -5,7 +5,7 @@ import scipy.sparse
 import torch
 from torch.testing import assert_close
 
-from sparsemod import Sparse, SparseBuffer, SparseParameter
+from sparsemod import PatternMismatchError, Sparse, SparseBuffer, SparseParameter
 from tests.helpers import assert_holds, ring, scattered, with_gaps
 
 pytestmark = [pytest.mark.torch_sparse, pytest.mark.filterwarnings("ignore:`layout` argument")]
@@ -43,7 +43,7 @@ WITHOUT_ARGUMENTS = """
     avg_bandwidth avg_col_length avg_row_length bandwidth bfloat16 bool byte char clear_cache_ clone
     coalesce coo copy cpu csc csr density detach detach_ dim double fill_cache_ float get_diag half
     has_value int is_coalesced is_floating_point is_pinned is_quadratic is_shared is_symmetric long
-    nnz numel remove_diag requires_grad_ set_diag share_memory_ short sizes sparse_sizes sparsity t
+    nnz remove_diag requires_grad_ set_diag share_memory_ short sizes sparse_sizes sparsity t
     to_dense to_symmetric to_torch_sparse_coo_tensor to_torch_sparse_csc_tensor
     to_torch_sparse_csr_tensor
 """.split()
@@ -82,7 +82,7 @@ REFUSED = """
     sample_adj
 """.split()
 PROPERTIES = ["device", "dtype", "is_cuda", "requires_grad"]
-AS_FOR_DENSE = ["max", "mean", "min", "select"]  # See test_ports.py.
+AS_FOR_DENSE = ["max", "mean", "min", "numel", "select"]  # See test_ports.py.
 NEED_A_GPU = ["cuda", "pin_memory"]
 
 
@@ -129,7 +129,7 @@ def test_method_gives_the_same_gradient(ts, name):
     for A, leaf in ((ours, ours), (theirs, theirs.storage.value())):
         results = [getattr(A, name)(*arguments).to_dense() for arguments in CALLS[name](A)]
         gradients.append(torch.autograd.grad(sum(each.sin().sum() for each in results), leaf))
-    assert_close(*gradients)
+    assert_close(gradients[0][0].values(), gradients[1][0])
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -153,7 +153,7 @@ def test_values_that_are_set_in_place_train_step_after_step(ts):
 def test_line_is_added_in_place_by_the_free_function(ts):
     theirs = ts.SparseTensor.from_dense(ring())
     ours = SparseBuffer(theirs)
-    with pytest.raises(NotImplementedError, match="sparse_mask"):
+    with pytest.raises(PatternMismatchError, match="sparse_mask"):
         ours.add_(counting(5, 1))
     assert_holds(ts.add_(ours, counting(5, 1)), theirs.add_(counting(5, 1)).to_dense())
 

@@ -85,7 +85,10 @@ def zero_redundancy(sparse, overlap=False):
     if overlap:
         hooks = importlib.import_module("torch.distributed.algorithms.ddp_comm_hooks.ddp_zero_hook")
         average = dist.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook
-        ddp.register_comm_hook(None, hooks.hook_with_zero_step_interleaved(average, ddp, zero))
+        group, ddp.process_group = ddp.process_group, None  # It is for NCCL, but one rank is safe.
+        hook = hooks.hook_with_zero_step_interleaved(average, ddp, zero)
+        ddp.process_group = group
+        ddp.register_comm_hook(None, hook)
     for _ in range(4):  # In DDP's hook, the first two passes only prepare.
         zero.zero_grad() if not overlap else ddp.zero_grad()
         ddp(ring()).backward()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils._pytree import tree_map_only
+
 from sparsemod.integrations import patch
 from sparsemod.tensor import Sparse
 
@@ -22,9 +24,10 @@ def check_values(
 
     def of_values(*given: Any) -> Any:
         pairs = zip(inputs, given, strict=True)
-        return func(
+        results = func(
             *(old.with_values(new) if isinstance(old, Sparse) else new for old, new in pairs)
         )
+        return tree_map_only(Sparse, Sparse.values, results)  # Such as gradients.
 
     def leaf(input: Any) -> Any:
         if not isinstance(input, Sparse):
