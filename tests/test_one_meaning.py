@@ -244,6 +244,15 @@ def test_assigning_a_gradient_checks_its_pattern():
     assert_is_gradient(W.grad)
 
 
+@pytest.mark.parametrize("name", ["data", "grad"])
+def test_a_part_of_a_flat_buffer_is_refused(name):
+    W, flat = SparseParameter(ring()), torch.cat([ring().flatten(), ROW])
+    with pytest.raises(NotImplementedError, match="cannot share.*densify"):
+        setattr(W, name, flat[:25].view(5, 5))
+    setattr(W, name, 2 * flat[:25].view(5, 5))
+    assert_close(getattr(W, name).to_dense(), 2 * ring())
+
+
 def test_a_dense_parameter_gets_the_dense_form_of_a_sparse_gradient():
     W, matrix, vector = Sparse(ring()), nn.Parameter(X.clone()), nn.Parameter(ROW.clone())
     matrix.grad = W
@@ -348,6 +357,20 @@ class StraightThrough(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: (gradient, None))
 
 
+class Unsummed(Scale):
+    """Autograd sums the gradient of the row, which has as many numbers as W has entries."""
+
+    @staticmethod
+    def backward(ctx, gradient):
+        W, row = ctx.saved_tensors
+        return gradient * row, gradient * W
+
+
+class InPlace(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, W: ctx.mark_dirty(W) or W.mul_(2))
+    backward = staticmethod(lambda ctx, gradient: gradient * ROW)
+
+
 class Spread(torch.autograd.Function):
     """Only its output is sparse."""
 
@@ -360,10 +383,12 @@ class Spread(torch.autograd.Function):
     [
         lambda W, row, constant: Scale.apply(Scale.apply(W, row), row),
         lambda W, row, constant: Identity.apply(Identity.apply(W, row), row),
+        lambda W, row, constant: Unsummed.apply(W, row),
+        lambda W, row, constant: InPlace.apply(W * row),
+        lambda W, row, constant: StraightThrough.apply(W * row, X.clone()),
         lambda W, row, constant: Spread.apply(row, [constant]) * W,
         lambda W, row, constant: StraightThrough.apply(W * row, constant),
     ],
-    ids=["Scale", "Identity", "Spread", "StraightThrough"],
 )
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_custom_function_gets_the_gradient_of_its_output_as_a_matrix(apply, is_compiled):

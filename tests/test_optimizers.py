@@ -159,6 +159,67 @@ def test_what_would_need_that_matrix_dense_raises(kind):
         kind([W]).step()
 
 
+@pytest.mark.parametrize("kind", [optim.Adam, optim.Adagrad, optimizers.Belief])
+@ring_and_other
+def test_state_is_the_matrix_between_steps(matrix, kind):
+    model, optimizer, reference, its_optimizer = trained_twins(matrix(), kind)
+    for key, theirs in its_optimizer.state[reference.W].items():
+        ours = optimizer.state[model.W][key]
+        assert_close((ours * model.W).to_dense(), theirs * reference.W)
+        assert_close(ours.mean(), theirs.mean())
+
+
+def test_a_write_to_the_state_between_steps():
+    model, optimizer, reference, its_optimizer = trained_twins(ring(), optimizers.Normalized)
+    for state in (optimizer.state[model.W], its_optimizer.state[reference.W]):
+        state["spread"].mul_(0.5).add_(0.1)
+    assert_go_on_alike(model, optimizer, reference, its_optimizer, ring() != 0)
+    assert_usual_rules(model.W)
+
+
+@pytest.mark.parametrize("inner", [optim.Adam, optim.Adafactor, optimizers.Normalized])
+@ring_and_other
+def test_a_step_inside_a_step(matrix, inner):
+    class Wrapper(optimizers.Momentum):
+        def __init__(self, parameters, lr):
+            super().__init__(parameters := [*parameters], lr)
+            self.inner = inner(parameters[:1], lr=lr)
+
+        def update(self, p, gradient, state):
+            if p.dim() == 1:
+                return gradient
+            gradient.sub_(gradient.mean(1, keepdim=True))
+            self.inner.step()
+            return sum(each for each in self.inner.state[p].values() if each.dim()) / p.norm()
+
+    assert_go_on_alike(*trained_twins(matrix(), Wrapper), matrix() != 0)
+
+
+def test_state_that_is_loaded_past_pytorch_is_checked_too():
+    models = [Layer(SparseParameter(ring(shift=shift))) for shift in (1, 2)]
+    old, new = (optimizers.Momentum(model.parameters()) for model in models)
+    train(models[0], old), train(models[1], new)
+    new.state[models[1].W] = old.state[models[0].W]
+    with pytest.raises(PatternMismatchError, match="another sparsity pattern"):
+        train(models[1], new)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("kind", [optim.Adam, optim.Adafactor])
+def test_a_distributed_checkpoint_with_the_state_of_a_release_resumes(kind, tmp_path):
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    saved = released(2, f"scattered {kind.__name__}")
+    dcp.save(saved, checkpoint_id=tmp_path)
+    model = Layer(SparseParameter(scattered(seed=1)))
+    train(model, optimizer := kind(model.parameters(), lr=0.1))
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    dcp.load(state, checkpoint_id=tmp_path)
+    optimizer.load_state_dict(state["optimizer"])
+    reference, its_optimizer = resumed(saved, scattered, kind)
+    train(model, optimizer), train(reference, its_optimizer)
+    assert_close(model.W, reference.W)
+
+
 def assert_usual_rules(W):
     with pytest.raises(NotImplementedError, match="zeros"):
         W + 1

@@ -103,7 +103,7 @@ def test_random_growth_loses_no_entry(density, fraction):
     model = Layer(SparseParameter(scattered(30, 40, density)))
     train(model, optimizer := torch.optim.Adam(model.parameters()))
     W, old = model.W, model.W.detach().clone()
-    moments = old.with_values(optimizer.state[W]["exp_avg"].clone()).to_dense()
+    moments = optimizer.state[W]["exp_avg"].to_dense()
     rewire_(model, fraction, optimizer=optimizer)
     count, is_new = (
         min(round(fraction * old.nnz()), 1200 - old.nnz()),
@@ -111,7 +111,7 @@ def test_random_growth_loses_no_entry(density, fraction):
     )
     assert (W.nnz(), is_new.sum()) == (old.nnz(), count) and not W.values()[is_new].any()
     assert_close(W.values()[~is_new].abs().sort()[0], old.values().abs().sort()[0][count:])
-    assert_close(optimizer.state[W]["exp_avg"], moments[tuple(W.indices())])
+    assert_close(optimizer.state[W]["exp_avg"].values(), moments[tuple(W.indices())])
     train(model, optimizer)
 
 

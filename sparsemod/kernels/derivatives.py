@@ -343,8 +343,10 @@ def _differentiate_like(function: Any, operator: Any, at: int) -> None:
         rest = (*inputs[:at], *inputs[at + 2 :])
         function.setup_context(ctx, (_Positions(*inputs[at : at + 2]), *rest), output)
 
+    derive = function.backward  # Called on `function`, the compiler takes it for compiled autograd.
+
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, *rest = function.backward(ctx, grad)
+        _, *rest = derive(ctx, grad)
         return *rest[:at], None, None, *rest[at:]
 
     operator.register_autograd(backward, setup_context=setup_context)

@@ -13,7 +13,7 @@ from torch import Tensor
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.handlers import on_storage
 from sparsemod.tensor.read_only import as_alias_of
-from sparsemod.tensor.sparse import as_leaf, note_custom_function
+from sparsemod.tensor.sparse import as_leaf
 from sparsemod.tensor.table import BYPASS_HANDLERS, Handler
 from sparsemod.tensor.tripwire import bypassed, disarmed
 
@@ -25,8 +25,6 @@ def _keeping_the_pattern(func: Any, is_alias: bool) -> Handler:
         # Autograd views a tensor in its own shape to give it another place in the graph.
         if func is aten.view.default and tuple(args[0]) != input._pattern.values_shape:
             raise bypassed(func)
-        if func is aten.view.default:  # As a custom function does that returns its input.
-            note_custom_function(input)
         with disarmed():
             values = func(input, *args, **kwargs)
         result = as_leaf(values, input._pattern.to(values.device))

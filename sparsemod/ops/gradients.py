@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
@@ -21,7 +22,7 @@ from sparsemod.tensor.handlers import (
     spellings,
     without_dispatch,
 )
-from sparsemod.tensor.operands import listed
+from sparsemod.tensor.operands import refuse_window
 from sparsemod.tensor.sparse import is_dtensor, is_plain
 from sparsemod.tensor.table import HANDLERS
 
@@ -96,8 +97,11 @@ def set_grad(input: Sparse, gradient: Tensor | None = None) -> None:
     if gradient is not None and gradient is input.grad:  # As in `W.grad *= 2`.
         return
     pattern = input._pattern
-    # FSDP hands over what it has reduced, which knows nothing of the pattern.
-    if not (pattern.is_sharded and is_dtensor(gradient) and not isinstance(gradient, Sparse)):
+    # FSDP hands over the values that it has reduced. So does DDP, for a step in the backward pass.
+    is_from_ddp = input._holders and "_in_backward_optimizers" in vars(input)
+    is_reduced = is_from_ddp or (pattern.is_sharded and is_dtensor(gradient))
+    if not (is_reduced and is_plain(gradient)):
+        refuse_window("W.grad", gradient, pattern)
         gradient = for_autograd("W.grad = x", gradient, pattern, may_drop=False)
     _set_grad(input, gradient if gradient is None or gradient.requires_grad else gradient.detach())
     input._gradient = None
@@ -142,7 +146,7 @@ def _values_of(outputs: Any) -> list[Any]:
 
 def _root(output: Sparse) -> Any:
     if torch._C._functorch.is_dead_tensor_wrapper(output):  # Of `vjp`. No operator sees its graph.
-        return torch.autograd.graph.GradientEdge(output.grad_fn, output.output_nr)  # type: ignore[arg-type]
+        return GradientEdge(output.grad_fn, output.output_nr)  # type: ignore[arg-type]
     return output.values()
 
 
@@ -169,4 +173,5 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) ->
             return batch_of(values, pattern)  # type: ignore[arg-type]
         return for_python(values, pattern)
 
-    return tuple(map(result, found, map(pattern_of, listed([inputs]))))
+    inputs = [inputs] if isinstance(inputs, (Tensor, GradientEdge)) else inputs
+    return tuple(map(result, found, map(pattern_of, inputs)))

@@ -18,7 +18,7 @@ from sparsemod.tensor.broadcasting import require_room
 from sparsemod.tensor.handlers import getter, implements, implements_unary, spellings
 from sparsemod.tensor.operands import listed, matrix_parts, shape_of, wrap_dim, wrap_dims
 from sparsemod.tensor.read_only import as_alias_of, mark_read_only
-from sparsemod.tensor.sparse import describe, wrap
+from sparsemod.tensor.sparse import describe, note_custom_function, wrap
 from sparsemod.tensor.tripwire import disarmed
 
 
@@ -136,6 +136,8 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
 def view_as(input: Tensor, other: Tensor) -> Tensor:
     if input is not other:
         return input.view(shape_of(other))
+    if not torch._C._is_fwd_grad_enabled():  # A custom function has returned its input.
+        note_custom_function(input)  # type: ignore[arg-type]
     # PyTorch finds a leaf's gradient accumulator one node behind this result, so going through
     # `values()` would be a node too many.
     with disarmed():

@@ -27,7 +27,7 @@ from sparsemod.tensor.accumulators import mark_accumulator, redirect_hooks
 from sparsemod.tensor.backward import for_autograd, with_matrices, without_matrices
 from sparsemod.tensor.changes import LATEST, new_change, note_replacement
 from sparsemod.tensor.handlers import implements
-from sparsemod.tensor.operands import as_operand, values_within
+from sparsemod.tensor.operands import as_operand, refuse_window, values_within
 from sparsemod.tensor.read_only import check_writable
 from sparsemod.tensor.sparse import describe, is_dtensor, own, stored_gradient
 
@@ -237,6 +237,7 @@ def _check_change(tensor: Sparse, values: Tensor, pattern: Pattern) -> None:
 @implements(Tensor.data.__set__)  # type: ignore[attr-defined]
 def set_data(tensor: Sparse, data: Tensor) -> None:
     data = as_operand(data)
+    refuse_window("W.data", data, tensor._pattern)
     if tensor._accumulated is not None:  # It has to reach the gradient that autograd keeps.
         values = for_autograd("W.grad.data = x", data, tensor._pattern, may_drop=False).detach()
         take_at_once(replacing_data(tensor._accumulated, values), keeping=None)

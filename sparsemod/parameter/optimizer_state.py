@@ -1,7 +1,7 @@
 """An optimizer's state for a sparse parameter: which pattern it belongs to, and how it follows.
 
-PyTorch's elementwise optimizers hold plain tensors in the shape of the values. All others hold what
-they would for the dense matrix, with sparse tensors for whatever they made like the parameter.
+An optimizer holds what it would for the dense matrix, with sparse tensors for whatever it made like
+the parameter. Only the history of L-BFGS, which spans all parameters, is over the stored values.
 """
 
 from __future__ import annotations
@@ -113,16 +113,6 @@ def is_claimed(optimizer: Optimizer, parameter: Sparse, if_new: bool = False) ->
     return (owner.digest, owner.rewirings) == (parameter._pattern.digest(), parameter._rewirings)
 
 
-def claimed_state() -> list[Tensor]:
-    """The state that the live optimizers have for sparse parameters."""
-    return [
-        state
-        for optimizer, owners in list(_owners.items())
-        for parameter in owners
-        for state in state_tensors(optimizer, parameter).values()
-    ]
-
-
 def _has_state(optimizer: Optimizer, parameter: Tensor) -> bool:
     if isinstance(optimizer, torch.optim.LBFGS):  # Its one history spans all parameters.
         return any(optimizer.state.values())
@@ -132,10 +122,9 @@ def _has_state(optimizer: Optimizer, parameter: Tensor) -> bool:
 
 def check_and_claim(optimizer: Optimizer, parameters: list[Sparse]) -> None:
     for parameter in parameters:
-        pattern, state = parameter._pattern, optimizer.state.get(parameter) or {}
-        if not pattern.is_known:
+        if not parameter._pattern.is_known:
             claim(optimizer, parameter)
-        elif not (is_claimed(optimizer, parameter) and _sizes_fit(optimizer, state, pattern)):
+        elif not (is_claimed(optimizer, parameter) and _is_ready(optimizer, parameter)):
             check_state(optimizer, parameter)
             claim(optimizer, parameter)
 
@@ -149,11 +138,9 @@ def check_state(optimizer: Optimizer, parameter: Sparse) -> None:
     if _pattern_fits(optimizer, parameter):
         if not steps_on_values(optimizer):
             saved_state.migrate(optimizer, state, parameter)
-        else:
-            saved_state.unpack(state, parameter._pattern, as_matrices=False)
-            if not parameter._rewirings:  # It is from before `sparsify`, which takes no optimizer.
-                state.update(_at_entries(optimizer, parameter, parameter._pattern))
-        if _sizes_fit(optimizer, state, parameter._pattern):
+        elif not parameter._rewirings:  # It is from before `sparsify`, which takes no optimizer.
+            state.update(_at_entries(optimizer, parameter, parameter._pattern))
+        if _is_ready(optimizer, parameter):
             return
     raise PatternMismatchError(
         f"{type(optimizer).__name__} has state from another sparsity pattern for "
@@ -162,20 +149,17 @@ def check_state(optimizer: Optimizer, parameter: Sparse) -> None:
     )
 
 
-def as_matrices(optimizer: Optimizer, parameters: list[Sparse]) -> None:
-    """For one step of an elementwise optimizer on the matrices. `check_state` undoes it."""
-    for parameter in parameters if steps_on_values(optimizer) else ():
-        with lasting():
-            saved_state.unpack(optimizer.state[parameter], parameter._pattern, as_matrices=True)
-
-
-def _sizes_fit(optimizer: Optimizer, state: dict[str, Any], pattern: Pattern) -> bool:
-    if saved_state.DIGEST in state:
-        return False
-    if isinstance(optimizer, torch.optim.LBFGS) or not steps_on_values(optimizer):
-        return True
-    shapes = pattern.values_shape, ()
-    return all(getattr(value, "shape", ()) in shapes for value in state.values())
+def _is_ready(optimizer: Optimizer, parameter: Sparse) -> bool:
+    """Whether the state is unpacked, and all in it that is like the parameter has its pattern."""
+    state, pattern = optimizer.state.get(parameter) or {}, parameter._pattern
+    is_per_entry = steps_on_values(optimizer) and not isinstance(optimizer, torch.optim.LBFGS)
+    for value in state.values():
+        if isinstance(value, Sparse):
+            if value._pattern.shape == pattern.shape and not pattern.matches(value._pattern):
+                return False
+        elif is_per_entry and getattr(value, "shape", ()):
+            return False
+    return saved_state.DIGEST not in state
 
 
 def _pattern_fits(optimizer: Optimizer, parameter: Sparse) -> bool:
@@ -202,7 +186,7 @@ def note_new_state(optimizer: Optimizer, parameters: list[Sparse]) -> None:
 def _take_up(optimizer: Optimizer, parameter: Sparse, is_final: bool) -> None:
     """Put saved state on the parameter's pattern, unless it names another."""
     state, pattern = optimizer.state.get(parameter), parameter._pattern
-    owner, on_values = _owners.get(optimizer, {}).get(parameter), steps_on_values(optimizer)
+    owner = _owners.get(optimizer, {}).get(parameter)
     if not state or not pattern.is_known:
         return
     if saved_state.DIGEST in state:
@@ -212,10 +196,12 @@ def _take_up(optimizer: Optimizer, parameter: Sparse, is_final: bool) -> None:
     elif owner is None or (owner.digest, owner.rewirings) != (None, parameter._rewirings):
         return
     with lasting():
-        had_vectors = saved_state.unpack(state, pattern, as_matrices=not on_values)
+        is_history = isinstance(optimizer, torch.optim.LBFGS)
+        had_vectors = not is_history and saved_state.unpack(state, pattern)
     if is_final:
         saved_state.drop_marks(state)
-    if had_vectors and not isinstance(optimizer, torch.optim.Adafactor):
+    is_known = steps_on_values(optimizer) or isinstance(optimizer, torch.optim.Adafactor)
+    if had_vectors and not is_known:
         _owners[optimizer][parameter].vector_keys = set(state)
 
 
@@ -266,13 +252,13 @@ def check_can_follow(optimizer: Optimizer, parameter: Tensor) -> None:
 
 def _at_entries(optimizer: Optimizer, parameter: Tensor, pattern: Pattern) -> dict[str, Tensor]:
     """The dense state in the shape of the matrix, as the optimizer holds it for `pattern`."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for key, state in state_tensors(optimizer, parameter).items():
-        if is_plain(state) and state.shape == pattern.shape != pattern.values_shape:
+        is_history = isinstance(optimizer, torch.optim.LBFGS) or saved_state.is_mark(key)
+        if is_plain(state) and state.shape == pattern.shape and not is_history:
             with lasting():
                 here = pattern.to(state.device)
-                values = sample(state, here)
-                found[key] = values if steps_on_values(optimizer) else own(values, here)
+                found[key] = own(sample(state, here), here)
     return found
 
 
@@ -299,9 +285,7 @@ def following_to_pattern(
     new = {}
     for key, state in state_tensors(optimizer, W).items():
         start = _start(optimizer, W, key, state)
-        if steps_on_values(optimizer):
-            new[key] = carried(state, start)
-        elif isinstance(state, Sparse) and state._pattern.matches(W._pattern):
+        if isinstance(state, Sparse) and state._pattern.matches(W._pattern):
             new[key] = matrix = own(carried(state.values(), start), pattern.to(state.device))
             matrix._absent = state._absent
     # Hashing a tensor runs Python, so the owner is changed in place and not under its key.
@@ -332,9 +316,9 @@ def _to_dense(optimizer: Optimizer, W: Sparse) -> list[Change]:
             functools.partial(optimizer.state[W].setdefault, saved_state.DIGEST, torch.zeros(32))
         ]
     new = tree_map_only(Sparse, steps.whole, optimizer.state[W])
-    if steps_on_values(optimizer):
-        for key, values in state_tensors(optimizer, W).items():
-            start = _start(optimizer, W, key, values)
+    for key, state in state_tensors(optimizer, W).items():
+        if steps_on_values(optimizer) and (start := _start(optimizer, W, key, state)):
+            values = state.values()
             new[key] = values.new_full(W.shape, start).index_put_(tuple(W.indices()), values)
     return [_replacing(optimizer, W, new)]
 

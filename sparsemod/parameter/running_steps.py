@@ -32,6 +32,5 @@ def converting() -> Iterator[None]:
         if parameters and HOOK not in optimizer._optimizer_step_pre_hooks:
             with steps.outside():
                 optimizer_state.check_and_claim(optimizer, parameters)
-                optimizer_state.as_matrices(optimizer, parameters)
             if steps.current() is None:
                 steps.enter(optimizer, frame)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from sparsemod.errors import PatternMismatchError
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
-from sparsemod.tensor.containers import as_values
 from sparsemod.tensor.sparse import describe, own
-from sparsemod.tensor.steps import absent_of
+from sparsemod.tensor.steps import absent_of, keep_absent
 
 #: The bytes of the pattern's digest. Loading casts them to the parameter's dtype, which holds them.
 DIGEST = "pattern_digest"
@@ -22,6 +22,10 @@ DIGEST = "pattern_digest"
 #: state in the shape of the values is.
 _MARKED = "entries_are_marked"
 _ABSENT = "_when_absent"
+#: The values in the state dicts that are alive. Their size depends on a pattern.
+PACKED = WeakTensorKeyDictionary()
+#: State that came as bare values. The model's checkpoint may yet bring their pattern.
+_UNPACKED = WeakTensorKeyDictionary()
 
 
 def is_mark(key: object) -> bool:
@@ -39,7 +43,8 @@ def pack(state: dict[Any, Any], digest: bytes | None, has_matrices: bool) -> dic
     for key, value in state.items():
         if isinstance(key, str) and isinstance(value, Sparse):
             if digest in (None, value._pattern.digest()):
-                packed[key] = value.values().detach()
+                packed[key] = values = value.values().detach()
+                PACKED[values] = True
                 packed |= {key + _ABSENT: absent_of(value)} if has_matrices else {}
     if digest is not None and DIGEST not in state:
         packed[DIGEST] = torch.tensor(list(digest), dtype=torch.float32, device="cpu")
@@ -47,26 +52,24 @@ def pack(state: dict[Any, Any], digest: bytes | None, has_matrices: bool) -> dic
     return packed
 
 
-def unpack(state: dict[Any, Any], pattern: Pattern, as_matrices: bool) -> bool:
+def unpack(state: dict[Any, Any], pattern: Pattern) -> bool:
     """Undo that in place, but for the marks. Returns whether state was made for the values."""
     has_vectors = False
 
     def restored(saved: Tensor, absent: Tensor | None = None) -> Tensor:
         nonlocal has_vectors
-        values = as_values(saved)
-        if values.shape != pattern.values_shape:
+        saved = saved.values() if saved in _UNPACKED else saved
+        if isinstance(saved, Sparse) or saved.shape != pattern.values_shape:
             return saved
-        if not as_matrices:
-            return values.detach()  # type: ignore[no-any-return]
-        has_vectors |= absent is None and saved is values
-        matrix = own(values.detach(), pattern.to(values.device))
-        matrix._absent = getattr(saved, "_absent", None) if absent is None else absent
+        keep_absent(matrix := own(saved.detach(), pattern.to(saved.device)), absent)
+        if absent is None:
+            has_vectors = _UNPACKED[matrix] = True
         return matrix
 
     for key, value in state.items():
         if (absent := state.get(f"{key}{_ABSENT}")) is not None:
             state[key] = restored(value, absent.to(value.device, value.dtype))
-        elif not (_MARKED in state or is_mark(key)) and (as_matrices or isinstance(value, Sparse)):
+        elif not (_MARKED in state or is_mark(key)):
             state[key] = tree_map_only(Tensor, restored, value)
     return has_vectors
 

@@ -52,6 +52,12 @@ def pattern_of(value: object) -> Pattern | None:
     return value._pattern if isinstance(value, Sparse) else None
 
 
+def pattern_at(node: Any, output: int) -> Pattern | None:
+    """The pattern of the tensor whose gradient arrives at this place in autograd's graph."""
+    leaf = getattr(node, "variable", None)
+    return leaf._pattern if isinstance(leaf, Sparse) else node.metadata.get(("sparsemod", output))
+
+
 def with_matrices(hook: Hook, tensor: Sparse) -> Hook:
     """`hook` as autograd can call it for `tensor`."""
     attributes = vars(tensor)  # The tensor itself would make a cycle, and its pattern may change.

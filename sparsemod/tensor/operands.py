@@ -16,6 +16,7 @@ from sparsemod.errors import (
     DeviceMismatchWarning,
     PatternMismatchError,
     name_of,
+    unsupported,
     warn_caller,
 )
 from sparsemod.kernels.derivatives import is_differentiated
@@ -206,3 +207,15 @@ def values_within(dense: Tensor, pattern: Pattern) -> Tensor:
 def densified(tensor: Tensor) -> Tensor:
     """Under ``torch.func``, PyTorch 2.14 fails at `to_dense` of a tensor that is dense already."""
     return tensor if is_plain(tensor) else tensor.to_dense()
+
+
+def refuse_window(name: str, dense: Any, pattern: Pattern) -> None:
+    """Whoever assigns a part of a flat buffer expects to share its memory from then on."""
+    if is_plain(dense) and dense.shape == pattern.shape and dense._base is not None:
+        if dense._base.numel() > dense.numel():
+            raise unsupported(
+                f"{name} = x",
+                "got a view into a larger dense tensor, whose memory a sparse one cannot share",
+                "To copy its numbers, assign `x.clone()`. Code that keeps the parameters in one "
+                "buffer needs `sparsemod.densify(model)`.",
+            )

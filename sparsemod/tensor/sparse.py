@@ -29,7 +29,7 @@ from sparsemod.tensor import formats, ports
 from sparsemod.tensor.changes import RECOMPUTING, Change, reads_undisturbed, undisturbed
 from sparsemod.tensor.graph_methods import GraphMethods
 from sparsemod.tensor.lent_digests import LentDigests
-from sparsemod.tensor.table import HANDLERS, IN_STEP, STEPS, call_handler
+from sparsemod.tensor.table import ANY_ABSENT, HANDLERS, IN_STEP, STEPS, call_handler
 from sparsemod.tensor.torch_sparse_methods import TorchSparseMethods
 from sparsemod.tensor.tracing import never_compile_alone, stand_in
 from sparsemod.tensor.tripwire import Tripwire, concealed
@@ -99,13 +99,13 @@ class Sparse(GraphMethods, TorchSparseMethods, Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if STEPS:
-            if is_dynamo_compiling():
+        if is_dynamo_compiling():
+            if STEPS:
                 torch._dynamo.graph_break()
+            return call_handler(func, args, kwargs)
+        if STEPS or ANY_ABSENT:
             if (result := HANDLERS[IN_STEP](func, args, kwargs or {})) is not NotImplemented:
                 return result
-        if is_dynamo_compiling():
-            return call_handler(func, args, kwargs)
         result = undisturbed(call_handler, func, args, kwargs)
         if type(result) is Sparse or func in ports.COMPARED:
             ports.follow(func, args, kwargs, result)
@@ -335,17 +335,28 @@ def wrap(values: Tensor, pattern: Pattern) -> Sparse:
     if base is not None and base.layout != torch.strided:
         # A view of a tensor with a tripwire needs the strides of its base, and CSR has none.
         return _untracked_alias(values, pattern)
-    tensor = Tensor.as_subclass(values, Sparse)
-    tensor._pattern = pattern
-    return tensor
+    return _labelled(Tensor.as_subclass(values, Sparse), pattern, values)
+
+
+def _labelled(alias: Sparse, pattern: Pattern, values: Tensor) -> Sparse:
+    alias._pattern = pattern
+    if values.requires_grad:
+        note_in_graph(alias)
+    return alias
+
+
+def note_in_graph(tensor: Sparse) -> None:
+    """Let the backward pass find the pattern of a result. A leaf can be asked for it then."""
+    with DisableTorchFunctionSubclass():
+        if (node := tensor.grad_fn) is not None:
+            node.metadata["sparsemod", tensor.output_nr] = tensor._pattern  # type: ignore[index]
 
 
 def _untracked_alias(values: Tensor, pattern: Pattern) -> Sparse:
     """A sparse tensor with the memory and the history of `values`, which is no view to autograd."""
     with torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):
-        tensor = Tensor.as_subclass(values, Sparse)
-    tensor._pattern = pattern
-    return tensor
+        alias = Tensor.as_subclass(values, Sparse)
+    return _labelled(alias, pattern, values)
 
 
 def own(values: Tensor, pattern: Pattern) -> Sparse:

@@ -8,7 +8,8 @@ So here a sparse tensor also has `_absent`: what the dense one would hold at the
 in the smallest shape that broadcasts. An elementwise function runs once on the entries and once on
 that, which is mostly a single number, so it stays O(nnz). Any other function uses its handler if
 `_absent` is zero and there is one, and else gets the dense matrix. When the step ends, parameters
-and gradients drop their `_absent`, which is the mask. The optimizer's state keeps it.
+and gradients drop their `_absent`, which is the mask. The optimizer's state keeps it, and
+a call on such state goes by these rules between steps too.
 """
 
 from __future__ import annotations
@@ -36,7 +37,8 @@ from sparsemod.tensor.operands import broadcasts_to, sample
 from sparsemod.tensor.pointwise import AUTOGRAD, IN_PLACE, PREDICATES, QUESTIONS, RANDOM_FILLS
 from sparsemod.tensor.read_only import VIEWS, check_writable, mark_read_only
 from sparsemod.tensor.sparse import Sparse, is_dtensor, is_plain, is_state, own
-from sparsemod.tensor.table import HANDLERS, IN_STEP, STEPS, normalized
+from sparsemod.tensor.table import ANY_ABSENT, HANDLERS, IN_STEP, STEPS, normalized
+from sparsemod.tensor.tracing import compiler_is_inspecting
 from sparsemod.tensor.writes import at_absent
 
 _MORE_ELEMENTWISE = """
@@ -86,8 +88,11 @@ def enter(optimizer: Any, frame: FrameType | None = None) -> None:
 
 def leave() -> Step:
     steps = STEPS[threading.get_ident()]
-    (step := steps.pop()).mask()
-    if not steps:
+    step = steps.pop()
+    if steps:  # As after `super().step()`. The model is masked when the outermost ends.
+        steps[-1].unmasked += step.unmasked
+    else:
+        step.mask()
         del STEPS[threading.get_ident()]
     return step  # type: ignore[no-any-return]
 
@@ -102,10 +107,10 @@ def entered(optimizer: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def outside() -> Iterator[None]:
-    """For a closure or a check, which gets the masked model and the usual rules."""
+def outside(*, is_masked: bool = True) -> Iterator[None]:
+    """The usual rules, for a check. A closure gets the masked model too."""
     steps = STEPS.pop(threading.get_ident(), [])
-    for step in steps:
+    for step in steps if is_masked else ():
         step.mask()
     try:
         yield
@@ -115,7 +120,12 @@ def outside() -> Iterator[None]:
 
 
 def _in_step(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if compiler_is_inspecting():
+        return NotImplemented
     step = current()
+    if step is None and any(map(has_absent, instances(Sparse, (args, kwargs)))):
+        with entered(None):  # Between steps, someone looks at the state of an optimizer.
+            return _in_step(func, args, kwargs)
     if step is None or step.is_suspended:
         return NotImplemented
     step.is_suspended = True
@@ -152,7 +162,7 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if name in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor):
         name = "maximum"
     if not _is_plain_function(func):
-        if any(map(_has_absent, instances(Sparse, (args, kwargs)))):
+        if any(map(has_absent, instances(Sparse, (args, kwargs)))):
             raise unsupported(func, "would miss the nonzeros that the step has between the entries")
         return func(*args, **kwargs)
     call, operands = by_position(func, args, kwargs)
@@ -180,7 +190,7 @@ def _apply(call: Callable[..., Any], name: str, operands: Sequence[Any], is_writ
             _set_absent(result, call(*_all_absent(name, operands)))
             return result
     is_filling = name in _MATRIX_PRODUCTS and sum(each.dim() > 1 for each in sparse) > 1
-    if not (is_filling or name in _ELEMENTWISE or any(map(_has_absent, sparse))):
+    if not (is_filling or name in _ELEMENTWISE or any(map(has_absent, sparse))):
         with contextlib.suppress(NotImplementedError):
             return call(*operands)
     result = call(*_all_whole(name, operands))
@@ -274,10 +284,16 @@ def _set_absent(tensor: Sparse, absent: Tensor | None) -> None:
         tensor, absent = source, None if absent is None else _seen_as(source, tensor, absent)
     if tensor._absent is None and is_state(tensor) and (step := current()):
         step.unmasked.append(tensor)
+    keep_absent(tensor, absent)
+
+
+def keep_absent(tensor: Sparse, absent: Tensor | None) -> None:
     tensor._absent = absent
+    if absent is not None:
+        ANY_ABSENT[:] = [True]
 
 
-def _has_absent(tensor: Sparse) -> bool:
+def has_absent(tensor: Sparse) -> bool:
     absent = (tensor if tensor._alias_of is None else tensor._alias_of)._absent
     return absent is not None and bool(absent.any())
 

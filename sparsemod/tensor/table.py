@@ -22,6 +22,8 @@ WITH_OUT = "out="
 IN_STEP = "Optimizer.step"
 #: For each thread that is in such a step: its steps, the innermost last. Nearly always empty.
 STEPS: dict[int, list[Any]] = {}
+#: Empty until a tensor has held something between its entries, which may outlast the step.
+ANY_ABSENT: list[bool] = []
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 

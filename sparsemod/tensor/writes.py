@@ -28,7 +28,7 @@ from sparsemod.tensor.operands import (
 )
 from sparsemod.tensor.pointwise import RANDOM_FILLS, SCALING, ZERO_PRESERVING
 from sparsemod.tensor.read_only import check_writable
-from sparsemod.tensor.sparse import Sparse, describe, is_plain, is_state
+from sparsemod.tensor.sparse import Sparse, describe, is_plain, is_state, note_in_graph
 
 _PRODUCTS = ("mul", "multiply")
 _ALWAYS_ZERO = {*ZERO_PRESERVING, *_PRODUCTS, "zero", "dropout"}
@@ -57,6 +57,8 @@ def finish_write(name: str, operands: Sequence[Any]) -> None:
         target._absent = None
         if target._lent_values is not None:
             target._share_history()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            note_in_graph(target)
     elif name in _PRODUCTS:  # An absent entry stays zero against inf and NaN.
         for pattern in (other._pattern for other in others if isinstance(other, Sparse)):
             stored = torch.ones(pattern.values_shape, dtype=torch.bool, device=pattern.device)

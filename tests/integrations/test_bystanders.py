@@ -145,10 +145,10 @@ def test_state_of_parameters_in_an_iterator_is_still_checked():
         optimizer.step()
 
 
-def test_state_of_an_optimizer_stays_plain():
+def test_saved_state_of_an_optimizer_is_plain():
     model = Layer(SparseParameter(ring()))
     train(model, optimizer := torch.optim.ASGD(model.parameters(), t0=0), steps=4)
-    assert not any(vars(state) for state in optimizer.state[model.W].values())
+    assert not any(vars(state) for state in optimizer.state_dict()["state"][0].values())
 
 
 @pytest.mark.parametrize("position", [0, 1])

@@ -79,21 +79,31 @@ def module_hooks(sparse):
 def zero_redundancy(sparse, overlap=False):
     join_group()
     module = importlib.import_module("torch.distributed.optim")
-    ddp = nn.parallel.DistributedDataParallel(Weighted(parameter(sparse, 5 * ring())))
+    # PyTorch keeps the hook from "gloo", on which several ranks can hang. This is one rank.
+    group = dist.new_group(backend="cpu:gloo")
+    model = Weighted(parameter(sparse, 5 * ring()))
+    ddp = nn.parallel.DistributedDataParallel(model, process_group=group)
     options = {"overlap_with_ddp" if overlap else "parameters_as_bucket_view": True}
-    zero = module.ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, lr=1.0, **options)
+    zero = module.ZeroRedundancyOptimizer(
+        ddp.parameters(), torch.optim.SGD, group, lr=1.0, **options
+    )
     if overlap:
         hooks = importlib.import_module("torch.distributed.algorithms.ddp_comm_hooks.ddp_zero_hook")
         average = dist.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook
-        group, ddp.process_group = ddp.process_group, None  # It is for NCCL, but one rank is safe.
-        hook = hooks.hook_with_zero_step_interleaved(average, ddp, zero)
-        ddp.process_group = group
-        ddp.register_comm_hook(None, hook)
+        ddp.register_comm_hook(group, hooks.hook_with_zero_step_interleaved(average, ddp, zero))
     for _ in range(4):  # In DDP's hook, the first two passes only prepare.
         zero.zero_grad() if not overlap else ddp.zero_grad()
         ddp(ring()).backward()
         overlap or zero.step()
     yield lambda: ddp.module.W, ring() * (3 if overlap else 1)
+
+
+def overlapped_optimizer(sparse):
+    join_group()
+    ddp = nn.parallel.DistributedDataParallel(Weighted(parameter(sparse, 5 * ring())))
+    ddp._register_fused_optim(torch.optim.Adam, 1.0)
+    expected = 5 * ring() - ring().sign()
+    yield lambda: ddp(ring()).backward() or ddp.module.W, expected
 
 
 class Weighted(Layer):
@@ -273,6 +283,7 @@ USES = {
     "Backward hooks of modules": module_hooks,
     "ZeRO": zero_redundancy,
     "ZeRO inside DDP's hook": functools.partial(zero_redundancy, overlap=True),
+    "Optimizers inside DDP's hook": overlapped_optimizer,
     "nn.init": initializers,
     "torch.func": transforms,
     "Custom autograd functions": custom_functions,

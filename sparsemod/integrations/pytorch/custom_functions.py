@@ -12,20 +12,18 @@ from typing import Any
 from sparsemod.integrations import patch
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
-from sparsemod.tensor.backward import for_autograd, for_python, pattern_of
-from sparsemod.tensor.sparse import ON_CUSTOM_FUNCTION, is_plain
+from sparsemod.tensor.backward import for_autograd, for_python, pattern_at, pattern_of
+from sparsemod.tensor.sparse import ON_CUSTOM_FUNCTION, is_plain, note_in_graph
 
-feature = patch.Feature("Custom autograd functions", None)
+feature = patch.Feature("Custom autograd functions", "torch.autograd")
 
 
 def note_pattern(tensor: Sparse) -> None:
-    """Let the backward pass find the pattern. A leaf can be asked for it then."""
+    """For an input, or an output, whose node autograd has replaced."""
     if tensor.requires_grad:
         if not feature.install():
             raise feature.refusal()
-        node: Any = tensor.grad_fn
-        if node is not None:
-            node.metadata["sparsemod", tensor.output_nr] = tensor._pattern
+        note_in_graph(tensor)
 
 
 ON_CUSTOM_FUNCTION.append(note_pattern)
@@ -36,12 +34,14 @@ def _input_edges(ctx: Any) -> list[tuple[Any, int]]:
 
 
 def _output_patterns(ctx: Any, count: int) -> list[Pattern | None]:
-    return [_pattern_at(ctx, output) for output in range(count)]
+    return [pattern_at(ctx, output) for output in range(count)]
 
 
 def _meets_sparse(arguments: Sequence[Any]) -> bool:
     ctx = arguments[0]
-    inputs = (_pattern_at(*edge) for edge in _input_edges(ctx))
+    if ctx._forward_cls.__module__.startswith("sparsemod.kernels"):  # These get plain values.
+        return False
+    inputs = (pattern_at(*edge) for edge in _input_edges(ctx))
     return any(inputs) or any(_output_patterns(ctx, len(arguments) - 1))
 
 
@@ -59,19 +59,20 @@ def with_sparse_gradients(original: Callable[..., Any], ctx: Any, *args: Any) ->
 
 
 def _for_input(name: str, gradient: Any, node: Any, output: int) -> Any:
-    pattern = _pattern_at(node, output)
-    if pattern is None and isinstance(gradient, Sparse):
-        # A sparse input that `forward` never read, as in a straight-through estimator.
-        if tuple(node._input_metadata[output].shape) == gradient._pattern.values_shape:
-            pattern = node.metadata["sparsemod", output] = gradient._pattern
+    pattern = pattern_at(node, output)
     if pattern and is_plain(gradient) and gradient.dim() > len(pattern.shape):
         gradient = gradient.sum_to_size(pattern.shape)  # As autograd does for a batch.
     return for_autograd(name, gradient, pattern, may_drop=True)
 
 
-def _pattern_at(node: Any, output: int) -> Pattern | None:
-    leaf = getattr(node, "variable", None)
-    return leaf._pattern if isinstance(leaf, Sparse) else node.metadata.get(("sparsemod", output))
+@feature.wrap("torch.autograd.function:FunctionCtx.mark_dirty")
+def note_dirty(original: Callable[..., None], ctx: Any, *tensors: Any) -> None:
+    """Notes the pattern of a view that is changed in place. It is the only output, and its history
+    will hide the function's node."""
+    original(ctx, *tensors)
+    for tensor in tensors:
+        if isinstance(tensor, Sparse) and tensor._is_view():
+            ctx.metadata["sparsemod", 0] = tensor._pattern
 
 
 module_hooks = patch.Feature(

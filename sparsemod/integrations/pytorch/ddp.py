@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from sparsemod.parameter.agreement import (
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.containers import as_values, instances
 from sparsemod.tensor.tracing import uncompiled
+from sparsemod.tensor.tripwire import disarmed
 
 _MODULE = "torch.nn.parallel.distributed"
 _DDP = f"{_MODULE}:DistributedDataParallel"
@@ -206,3 +208,20 @@ for _name, _is_inside in {"__enter__": True, "__exit__": False}.items():
     feature.wrap(f"{_JOIN}.{_name}", lambda arguments: bool(_joining(arguments)))(
         _noting_join(_is_inside)
     )
+
+
+_OVERLAP = "torch.distributed.algorithms.ddp_comm_hooks.optimizer_overlap_hooks"
+overlap = patch.Feature("Optimizers inside DDP's hook", _OVERLAP)
+
+
+@overlap.wrap(f"{_OVERLAP}:_OptimizerHookState.__init__", patch.always)
+def step_values(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
+    """Shows its functional optimizer the values, which is what a bucket has gradients for."""
+    original(state, *args, **kwargs)
+    step = state.functional_optimizer.step_param
+
+    def step_param(parameter: Tensor, gradient: Tensor | None) -> None:
+        with disarmed() if isinstance(parameter, Sparse) else contextlib.nullcontext():
+            step(parameter, gradient)
+
+    state.functional_optimizer.step_param = step_param

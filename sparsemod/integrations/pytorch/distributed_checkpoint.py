@@ -10,7 +10,7 @@ from typing import Any
 
 from sparsemod.integrations import patch
 from sparsemod.integrations.pytorch import placeholders
-from sparsemod.parameter.optimizer_state import claimed_state
+from sparsemod.parameter.saved_state import PACKED, is_mark
 from sparsemod.serialization.format1 import SUFFIXES
 from sparsemod.tensor import Sparse
 
@@ -92,7 +92,8 @@ def keep_parts_together(
 
 
 def _may_hold_ours(arguments: Sequence[Any]) -> bool:
-    return bool(claimed_state()) or _has_indices(arguments)
+    keys = (key for key, _ in placeholders.tensors_in(list(arguments)))
+    return bool(PACKED) or any(is_mark(key) or key.endswith(".indices") for key in keys)
 
 
 def _has_indices(arguments: Sequence[Any]) -> bool:

@@ -7,14 +7,17 @@ see Note [Inside an optimizer's step].
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from sparsemod.errors import PatternMismatchError
 from sparsemod.integrations import patch
 from sparsemod.integrations.pytorch import zero
 from sparsemod.parameter import optimizer_state, saved_state
@@ -25,27 +28,60 @@ from sparsemod.parameter.optimizer_state import (
     steps_on_values,
 )
 from sparsemod.parameter.running_steps import HOOK
+from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse, steps
-from sparsemod.tensor.sparse import stored_gradient
+from sparsemod.tensor.sparse import own, stored_gradient
 from sparsemod.tensor.table import STEPS
-from sparsemod.tensor.tracing import uncompiled
+from sparsemod.tensor.tracing import never_compile_alone, uncompiled
 
 feature = patch.Feature(
     "Optimizers",
     "torch.optim",
     ["torch.optim:Optimizer.load_state_dict", "torch.optim:Optimizer.zero_grad"],
 )
+_paused_compiler: ContextVar[Any] = ContextVar("paused_compiler", default=None)
+
+
+class _PerEntry(MutableMapping[str, Any]):
+    """The state of one sparse parameter, with plain values in place of its matrices."""
+
+    def __init__(self, state: dict[str, Any], pattern: Pattern) -> None:
+        self._state, self._pattern, self._shown = state, pattern, dict[str, Any]()
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._state[key]
+        if isinstance(value, Sparse):
+            value = self._shown[key] = value._unchecked_values()
+        return value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if not (isinstance(value, Tensor) and value.dim()):
+            self._state[key] = value
+        elif value is not self._shown.get(key):
+            self._state[key] = own(value, self._pattern.to(value.device))
+
+    def __delitem__(self, key: str) -> None:
+        del self._state[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state)
 
 
 class _SharedState(dict[Tensor, Any]):
     """The state of an optimizer, under the parameters of its stand-in."""
 
-    def __init__(self, state: Any, values: dict[Tensor, Tensor]) -> None:
-        super().__init__({values.get(key, key): each for key, each in state.items()})
-        self._state, self._parameters = state, {new: old for old, new in values.items()}
+    def __init__(self, optimizer: Optimizer, values: dict[Tensor, Tensor]) -> None:
+        self._optimizer, self._parameters = optimizer, {new: old for old, new in values.items()}
 
     def __missing__(self, key: Tensor) -> Any:
-        return self.setdefault(key, self._state[self._parameters.get(key, key)])
+        parameter = self._parameters.get(key, key)
+        state = self._optimizer.state[parameter]
+        if isinstance(parameter, Sparse) and not isinstance(self._optimizer, torch.optim.LBFGS):
+            state = _PerEntry(state, parameter._pattern)
+        return self.setdefault(key, state)
 
 
 def _show_values(stand_in: Any, optimizer: Optimizer, parameters: list[Sparse]) -> None:
@@ -63,7 +99,7 @@ def _show_values(stand_in: Any, optimizer: Optimizer, parameters: list[Sparse]) 
         for group in optimizer.param_groups
     ]
     vars(stand_in).update(
-        vars(optimizer), param_groups=groups, state=_SharedState(optimizer.state, values)
+        vars(optimizer), param_groups=groups, state=_SharedState(optimizer, values)
     )
     if isinstance(optimizer, torch.optim.LBFGS):
         stand_in._params = groups[0]["params"]
@@ -87,17 +123,22 @@ def _attach(before: Any, after: Any) -> None:
     after.move_to_end(HOOK, last=False)
 
 
-@uncompiled
 def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break()
+    compiler = set_eval_frame(None)  # It can trace neither a stand-in nor the rules of a step.
+    if not steps.current():
+        _paused_compiler.set(compiler)
     is_zero = zero.is_zero_redundancy(optimizer)
-    stepped = object.__new__(type(optimizer)) if steps_on_values(optimizer) else optimizer
+    # An outer step, as of a wrapper, may have written between the entries.
+    is_masked = not (STEPS and (outer := steps.current()) and outer.unmasked)
+    on_values = steps_on_values(optimizer) and (
+        is_masked or isinstance(optimizer, torch.optim.LBFGS)
+    )
+    stepped = object.__new__(type(optimizer)) if on_values else optimizer
 
     def prepare() -> None:
         # A closure may have pruned: Lightning's is the whole training step.
         present = sparse_parameters(optimizer)
-        with steps.outside():
+        with steps.outside(is_masked=False):
             (zero.check if is_zero else check_and_claim)(optimizer, present)
             if stepped is not optimizer:
                 _show_values(stepped, optimizer, present)
@@ -122,11 +163,15 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     return (stepped, *args[1:]), kwargs
 
 
-@uncompiled
 def _end(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if STEPS and (step := steps.current()) and step.optimizer is optimizer:
         steps.leave()
         optimizer_state.check_resumed(optimizer)
+    if not steps.current():
+        set_eval_frame(_paused_compiler.get())
+
+
+never_compile_alone(_begin, nor_callees=False)
 
 
 @patch.hook
@@ -147,7 +192,7 @@ def end_failed_step(original: Callable[..., Any], scope: Any, *exception: Any) -
     """Ends a step that has raised. PyTorch runs no hook then, but leaves this scope."""
     step = steps.leave()
     original(scope, *exception)
-    if isinstance(exception[1], (LookupError, RuntimeError)):
+    if isinstance(exception[1], Exception) and not isinstance(exception[1], PatternMismatchError):
         optimizer_state.check_resumed(step.optimizer, exception[1])
 
 

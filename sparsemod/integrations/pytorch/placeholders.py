@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from sparsemod.integrations.pytorch.state_owners import owner_of
 from sparsemod.parameter.adoption import replacing_data, take_at_once
-from sparsemod.parameter.optimizer_state import claimed_state
-from sparsemod.parameter.saved_state import is_mark
+from sparsemod.parameter.saved_state import DIGEST, PACKED, is_mark
 from sparsemod.pattern.caches import lasting
 from sparsemod.serialization.format1 import SUFFIXES
 from sparsemod.tensor import Sparse
@@ -51,9 +50,7 @@ def for_indices(W: Any) -> Tensor:
 
 def is_ours(tensor: Any) -> bool:
     """Whether the size of this DTensor depends on a pattern."""
-    if isinstance(tensor, Sparse) or hasattr(tensor, _FOR_INDICES):
-        return True
-    return any(tensor is state for state in claimed_state())
+    return isinstance(tensor, Sparse) or hasattr(tensor, _FOR_INDICES) or tensor in PACKED
 
 
 def tensors_in(tree: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -77,7 +74,7 @@ class Refit:
         self._parts: dict[str, list[Tensor]] = {}
 
     def fit(self, state_dict: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-        _drop_unsaved_marks(state_dict, saved)
+        _expect_saved_state(state_dict, saved)
         tensors = dict(tensors_in(state_dict))
         sizes = {key: saved[key].size for key in tensors if hasattr(saved.get(key), "size")}
         for key in sorted(sizes):
@@ -92,12 +89,11 @@ class Refit:
                 self._originals.setdefault(parts[3], parts[3].detach())
                 with lasting():
                     _set(parts[3], parts[3].clone())
-        states = set(claimed_state())
         for key, size in sizes.items():
             tensor = tensors[key]
             is_resized = tensor.shape[:1] != size[:1] and tensor.dim() == len(size)
             if is_mark(key) or (
-                is_resized and (tensor in states or _is_state_of_sparse(key, size, saved))
+                is_resized and (tensor in PACKED or _is_state_of_sparse(key, size, saved))
             ):
                 self._refit(tensor, size, tensor.dtype)
 
@@ -128,11 +124,16 @@ class Refit:
             _set(tensor, original)
 
 
-def _drop_unsaved_marks(tree: Any, saved: Mapping[str, Any], prefix: str = "") -> None:
-    """An optimizer's state that was saved without the digest of its pattern loads unchecked."""
+def _expect_saved_state(tree: Any, saved: Mapping[str, Any], prefix: str = "") -> None:
+    """Make room for an optimizer's state as earlier releases saved it: without the digest of its
+    pattern, so that it loads unchecked, and for Adafactor with a variance for each entry."""
+    if isinstance(tree, dict) and DIGEST in tree and f"{prefix}variance" in saved:
+        if "row_var" in tree and "col_var" in tree:
+            del tree["col_var"]
+            tree["variance"] = tree.pop("row_var").new_empty(saved[f"{prefix}variance"].size)
     for key, value in [*(tree.items() if isinstance(tree, Mapping) else enumerate(tree))]:
         if isinstance(value, (Mapping, list)):
-            _drop_unsaved_marks(value, saved, f"{prefix}{key}.")
+            _expect_saved_state(value, saved, f"{prefix}{key}.")
         elif saved and is_mark(key) and f"{prefix}{key}" not in saved:
             del tree[key]
 
