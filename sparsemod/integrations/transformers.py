@@ -7,7 +7,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,6 +21,7 @@ from sparsemod.pruning.state_dicts import compacted, masked_weights
 from sparsemod.serialization import files, format1
 
 feature = patch.Feature("transformers", "transformers.modeling_utils")
+opening = patch.Feature("transformers' from_pretrained", "transformers.modeling_utils")
 trainer = patch.Feature("transformers' Trainer", "transformers.trainer")
 
 _REGISTRY = "transformers.quantizers.auto"
@@ -33,8 +34,9 @@ def _is_sparse_model(arguments: Sequence[Any]) -> bool:
 
 @feature.wrap("transformers.modeling_utils:PreTrainedModel.save_pretrained", _is_sparse_model)
 def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Writes format 2, and names the loader in `config.json`. A quantizer on the model would miss
-    weights that became sparse without it, and drop a `state_dict` that the caller gave."""
+    """Writes format 2, names the loader in `config.json`, and keeps the shards of two saves apart.
+    A quantizer on the model would miss weights that became sparse without it, and drop a
+    `state_dict` that the caller gave."""
     call = inspect.signature(original).bind(model, *args, **kwargs)
     options = call.arguments
     if options.get("distributed_checkpoint") or getattr(model, "_hf_peft_config_loaded", False):
@@ -48,8 +50,15 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     options["state_dict"] = state | masked_weights(state, model)
     # The original format may split or permute weights, which their values alone cannot follow.
     options["save_original_format"] = False
-    with _naming_the_loader(model.config):
+    with _naming_the_loader(model.config), _in_place_of_earlier_shards(model, options):
         return original(*call.args, **call.kwargs)
+
+
+def _in_place_of_earlier_shards(model: Any, options: dict[str, Any]) -> Any:
+    writes = getattr(model, "should_save_on_this_rank", bool)(options.get("is_main_process", True))
+    if not writes:
+        return contextlib.nullcontext()
+    return files.replacing_shards(Path(options["save_directory"]), options.get("variant"))
 
 
 def _drop_tied_aliases(state: dict[str, Tensor], model: Any) -> None:
@@ -79,6 +88,41 @@ def _naming_the_loader(config: Any) -> Iterator[None]:
     finally:
         for each in configs:
             vars(each).pop("quantization_config", None)
+
+
+def _has_our_loader(arguments: Sequence[Any]) -> bool:
+    loaders = (getattr(argument, "hf_quantizer", None) for argument in arguments)
+    return any(hasattr(loader, "has_joined_parts") for loader in loaders)
+
+
+@opening.wrap("transformers.modeling_utils:convert_and_load_state_dict_in_model", _has_our_loader)
+def join_parts(
+    original: Callable[..., Any], model: Any, state_dict: Any, load_config: Any, **options: Any
+) -> Any:
+    """Joins the parts of each sparse weight, and has all load as if no quantizer were there. With
+    one, most versions check no shapes, leave weights uncast, and so take values for a matrix."""
+    from sparsemod.integrations.transformers_loading import prepare  # It imports transformers.
+
+    state, config = prepare(model, state_dict, load_config)
+    report = original(model=model, state_dict=state, load_config=config, **options)
+    load_config.hf_quantizer.has_joined_parts = True
+    return report
+
+
+def sparse_keys(keys: Collection[str]) -> set[str]:
+    """The weights of which a checkpoint with these `keys` holds a pattern."""
+    return {
+        key
+        for key, _, suffix in (key.rpartition(".") for key in keys)
+        if suffix in format1.ALL_SUFFIXES
+        and (key in keys or suffix == "digest" or f"{key}.shape" in keys)
+    }
+
+
+def spellings(key: str, model: Any) -> set[str]:
+    """What the key is called by a model with a head, and by one without."""
+    base = f"{model.base_model_prefix}."
+    return {key, base + key, key.removeprefix(base)}
 
 
 @trainer.wrap("transformers.trainer:load_sharded_checkpoint", _is_sparse_model)

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import json
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -80,3 +85,51 @@ def _listed_in(index: Path) -> list[str]:
     if strays:
         raise ValueError(f"{index} must name files beside itself, but names {strays[0]!r}.")
     return names
+
+
+@contextlib.contextmanager
+def replacing_shards(folder: Path, variant: str | None) -> Iterator[None]:
+    """Keep the shards that `folder` holds out of the way of a save, and put them back if it fails.
+
+    The values and the pattern of a weight may lie in two shards, and no reader can tell that those
+    come from two saves. So the folder never holds shards of both. If the process is killed, it
+    holds no checkpoint that opens, and the earlier one is in its subfolder ``earlier-save-*``.
+    """
+    infix = f".{variant}" if variant else ""
+    index = folder / f"model.safetensors.index{infix}.json"
+    numbered = f"model{glob.escape(infix)}-?????-of-?????.safetensors"
+
+    def saved() -> list[Path]:
+        """The index comes first: while it is there, so is all else."""
+        return [index, folder / "config.json", *folder.glob(numbered)]
+
+    if not any(folder.glob(numbered)):
+        yield
+        return
+    earlier, has_begun = saved(), False
+    aside = Path(tempfile.mkdtemp(prefix="earlier-save-", dir=folder))
+    try:
+        _move(earlier, folder, aside)
+        has_begun = True
+        yield
+    except BaseException:
+        if not _is_whole(index):  # It is written last. What fails later, as an upload, undoes none.
+            for file in saved() if has_begun else ():
+                file.unlink(missing_ok=True)
+            _move(earlier[::-1], aside, folder)
+        shutil.rmtree(aside)
+        raise
+    shutil.rmtree(aside)
+
+
+def _move(files: list[Path], source: Path, target: Path) -> None:
+    for file in files:
+        with contextlib.suppress(FileNotFoundError):
+            (source / file.name).replace(target / file.name)
+
+
+def _is_whole(index: Path) -> bool:
+    try:
+        return bool(_listed_in(index))
+    except (OSError, ValueError):
+        return False

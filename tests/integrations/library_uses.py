@@ -47,6 +47,14 @@ def saving(sparse):
     yield reopened, ring()[:, :4].float()
 
 
+def opening(sparse):
+    def reopened():
+        (model := language_model(sparse)).save_pretrained(path := tempfile.mkdtemp(dir=sys.argv[1]))
+        return type(model).from_pretrained(path).lm_head.weight
+
+    yield reopened, ring()[:, :4].float()
+
+
 def resuming(sparse):
     from transformers import trainer
 
@@ -90,6 +98,7 @@ USES = {
     "torch_sparse": torch_sparse,
     "PyG": pyg,
     "transformers": saving,
+    "transformers' from_pretrained": opening,
     "transformers' Trainer": resuming,
     "Accelerate": offloading,
     "PEFT": lora,

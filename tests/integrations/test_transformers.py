@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from sparsemod import (
     dense_state_dict,
     densify,
     prune_,
+    rewire_,
     set_pattern_,
     sparsify,
 )
@@ -176,6 +178,76 @@ def test_damaged_file_names_the_key(part, folder, tmp_path):
         safetensors.save_file(state | fault, tmp_path / "model.safetensors")
         with pytest.raises(RuntimeError, match=key):
             AutoModel.from_pretrained(tmp_path)
+
+
+def fail_at_shard(count, fail, monkeypatch):
+    write, written = transformers.modeling_utils.safe_save_file, []
+
+    def write_some(*args, **kwargs):
+        written.append(fail() if len(written) == count else write(*args, **kwargs))
+
+    monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", write_some)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("variant", [None, "fp32"])
+@pytest.mark.parametrize(("count", "shard_size"), [(0, 600), (1, 600), (9, 600), (0, "1GB")])
+def test_failed_save_leaves_the_earlier_one(count, shard_size, variant, tmp_path, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    old = sparsify(pruned())
+    old.save_pretrained(tmp_path, max_shard_size=600, variant=variant)
+    new, before = rewire_(copy.deepcopy(old), 0.3), contents(tmp_path)
+    new.config.layer_norm_epsilon = 0.5
+    with monkeypatch.context() as patching, pytest.raises(KeyboardInterrupt):
+        fail_at_shard(count, interrupt, patching)
+        new.save_pretrained(tmp_path, max_shard_size=shard_size, variant=variant)
+    assert contents(tmp_path) == before
+    new.save_pretrained(tmp_path, max_shard_size=shard_size, variant=variant)
+    assert_same(AutoModel.from_pretrained(tmp_path, variant=variant), new)
+    assert not any(file.is_dir() for file in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("count", [0, 1, 9])
+def test_killed_save_leaves_nothing_that_opens_but_the_earlier_one(count, tmp_path, monkeypatch):
+    old, folder, left = sparsify(pruned()), tmp_path / "saved", tmp_path / "left"
+    old.save_pretrained(folder, max_shard_size=600)
+    # A process that is killed cleans nothing up, so it leaves what the folder then holds.
+    fail_at_shard(count, lambda: shutil.copytree(folder, left), monkeypatch)
+    rewire_(copy.deepcopy(old), 0.3).save_pretrained(folder, max_shard_size=600)
+    with pytest.raises(OSError):
+        AutoModel.from_pretrained(left)
+    with pytest.raises((OSError, RuntimeError)):
+        sparsify(pruned(), checkpoint=left)
+    (earlier,) = left.glob("earlier-save-*")
+    assert_same(AutoModel.from_pretrained(earlier), old)
+
+
+def test_process_that_is_not_the_main_one_leaves_the_config(tmp_path):
+    (model := sparsify(pruned())).save_pretrained(tmp_path, max_shard_size=600)
+    model.save_pretrained(tmp_path, max_shard_size=600, is_main_process=False)
+    assert_same(AutoModel.from_pretrained(tmp_path), model)
+
+
+def test_dense_weights_are_cast_under_another_prefix(folder):
+    body = transformers.AutoModel.from_pretrained(folder, dtype="bfloat16")
+    assert_same(body, sparsify(pruned()).transformer.bfloat16())
+
+
+def test_dense_weight_of_another_shape_is_refused(folder):
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        AutoModel.from_pretrained(folder, n_positions=7)
+
+
+def test_version_that_loads_in_another_way_is_refused(folder, monkeypatch):
+    past_the_wrap = transformers.core_model_loading.convert_and_load_state_dict_in_model
+    monkeypatch.setattr(transformers.modeling_utils, past_the_wrap.__name__, past_the_wrap)
+    with pytest.raises(NotImplementedError, match=r"transformers \d.*sparsify\(model"):
+        AutoModel.from_pretrained(folder, ignore_mismatched_sizes=True)
 
 
 OPEN = """
