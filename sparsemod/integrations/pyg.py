@@ -6,15 +6,17 @@ consults no subclass, and whose backward pass is dense. The few functions that d
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from sparsemod.errors import unsupported
-from sparsemod.integrations import pyg_layers
+from sparsemod.integrations import patch, pyg_layers
 from sparsemod.integrations.imported_names import ImportedFeature
 from sparsemod.integrations.pytorch.collation import refuse_history_in_worker
 from sparsemod.tensor import Sparse, formats, ports
@@ -22,8 +24,38 @@ from sparsemod.tensor.operands import colocate
 from sparsemod.tensor.sparse import wrap
 from sparsemod.tensor.tracing import uncompiled
 
-# Without the wraps, PyG does with a sparse tensor what it does with a native one.
-feature = ImportedFeature("PyG", "torch_geometric")
+OLDEST = "2.6"
+
+
+class _PyG(ImportedFeature):
+    """On a version that we cannot serve, each wrap whose target is there refuses instead.
+
+    Without them, PyG would take two rows of a matrix for a list of edges.
+    """
+
+    def install(self) -> bool:
+        if self.missing is None:
+            found = [wrap for wrap in self.wraps if patch._exists(wrap.target)]
+            lacking = [wrap.target for wrap in self.wraps if wrap not in found]
+            if lacking or _version() < OLDEST:
+                self.wraps = [dataclasses.replace(wrap, wrapper=self._refuse) for wrap in found]
+                super().install()
+                self.missing = lacking or [f"torch_geometric>={OLDEST}"]
+        return super().install()
+
+    def refusal(self, cause: str | None = None) -> NotImplementedError:
+        cause = cause or f"`{(self.missing or [''])[0]}` is missing"
+        return NotImplementedError(
+            f"PyG {_version()} cannot take sparse tensors, since {cause}. Use PyG {OLDEST} or "
+            "later and the newest sparsemod, or pass `adj_t.indices().flip(0)` as `edge_index`."
+        )
+
+
+def _version() -> TorchVersion:
+    return TorchVersion(importlib.import_module("torch_geometric").__version__)
+
+
+feature = _PyG("PyG", "torch_geometric")
 
 _LOOPS = "torch_geometric.utils.loop"
 _KEPT_LOOP = f"For a SparseTensor, PyG replaces self-loops; here it keeps them. {ports.WAY_OUT}"

@@ -59,7 +59,14 @@ def agree(case, matrix, is_weighted=False):
     return True
 
 
-@pytest.mark.parametrize("case", convolutions.cases(pyg))
+# PANConv turns even a list of edges into a SparseTensor.
+CASES = [
+    pytest.param(case, marks=[pytest.mark.torch_sparse] * (case == "PANConv"))
+    for case in convolutions.cases(pyg)
+]
+
+
+@pytest.mark.parametrize("case", CASES)
 def test_convolution_matches_edge_index_unless_the_docs_say_otherwise(case):
     name = case.partition("/")[0]
     if name in documented("Refuse"):
@@ -146,9 +153,30 @@ def test_edge_weights_of_a_large_graph_train_in_little_memory():
 
 
 @pytest.mark.parametrize("make", [*NORMALIZING.values(), pyg.AGNNConv, lambda: pyg.MFConv(4, 4)])
+@pytest.mark.torchscript
 def test_dense_model_still_scripts(make):
     edge_index, layer, x = Sparse(DIRECTED).indices(), make(), torch.randn(7, 4)
     assert_close(torch.jit.script(layer)(x, edge_index), layer(x, edge_index))
+
+
+UNSERVED = """
+import pytest, torch, sparsemod, torch_geometric
+from torch_geometric.utils import add_remaining_self_loops
+{}
+W, x, layer = sparsemod.Sparse(torch.eye(2).flip(0)), torch.eye(2), torch_geometric.nn.LGConv()
+assert layer(x, W.indices()).equal(x.flip(0))
+assert add_remaining_self_loops(W.indices())[0].shape == (2, 4)
+for call in (lambda: layer(x, W), lambda: add_remaining_self_loops(W)):
+    with pytest.raises(NotImplementedError, match=r"PyG .* cannot take sparse.*PyG 2.6 or later"):
+        call()
+"""
+
+
+@pytest.mark.parametrize(
+    "change", ["torch_geometric.__version__ = '2.5.3'", "del torch_geometric.utils.sparse.cat"]
+)
+def test_version_that_is_not_served_refuses(change):
+    run_python("-c", UNSERVED.format(change))
 
 
 def test_layers_still_compile_whole_and_trace_with_fx():
