@@ -231,3 +231,18 @@ def test_changes_are_refused_while_an_evaluation_has_left_weights_whole():
         W.data = drawn(17, seed=1)
     model.reshard()
     assert_trains_alike(model, network())
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.Tensor, "_has_grad_dtype_override"), reason="FSDP ignores grad_dtype here"
+)
+@pytest.mark.parametrize("matrix", [ring(), torch.zeros(5, 5)], ids=["ring", "no_entries"])
+@on_ranks(2)
+def test_gradient_has_the_dtype_that_was_asked_for(matrix):
+    model, dense = Layer(SparseParameter(matrix.float())), Layer(masked(matrix.float()))
+    model.W.grad_dtype = dense.W.grad_dtype = torch.float64
+    for each in (shard(model, ()), dense):
+        each(torch.arange(10.0).view(2, 5).sin()).sum().backward()
+    gradient = model.W.grad.full_tensor()
+    values = gradient.values() if isinstance(gradient, Sparse) else gradient
+    assert_close(values, dense.W.grad[matrix != 0], rtol=1e-5, atol=1e-6)

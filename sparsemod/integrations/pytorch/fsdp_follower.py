@@ -20,8 +20,9 @@ from sparsemod.tensor.sparse import as_leaf
 
 # By this, newer versions notice a parameter that two calls of `fully_shard` both manage.
 _IDENTITY = "_fsdp_orig_uid"
-# What a second call of the constructor must not replace.
+# What a second call of the constructor must not replace. Older versions lack the second group.
 _SET_ONCE = ("_module_info", "_param_fqn", "_post_load_hook_handle")
+_SET_SINCE = ("_has_sharded_grad_dtype_override", "sharded_grad_dtype", "keep_unsharded_storage")
 
 
 class Follower:
@@ -52,7 +53,7 @@ class Follower:
         values, whole = of_first_rank(name, W, mesh)
         self._pattern = from_whole(whole, mesh)
         self._gathered: TransientPattern | None = None
-        stand_in = nn.Parameter(values.to(W.device).contiguous(), W.requires_grad)
+        stand_in = _trained_like(W, values.to(W.device).contiguous())
         if _IDENTITY in vars(W):
             vars(stand_in)[_IDENTITY] = vars(W)[_IDENTITY]
         self._construct(fsdp_param, stand_in, module_info, *self._arguments)
@@ -67,7 +68,7 @@ class Follower:
         if self._gathered is None:
             self._gathered = TransientPattern(self._pattern, whole.device)
             values = fsdp_param._unsharded_param
-            W = nn.Parameter(as_leaf(values.detach(), self._gathered), values.requires_grad)
+            W = _trained_like(values, as_leaf(values.detach(), self._gathered))
             if not whole.nnz and W.is_floating_point():
                 _skip_reduction(W, fsdp_param)
             fsdp_param._unsharded_param = W
@@ -91,9 +92,8 @@ class Follower:
                 "replaced. Give it another matrix with `load_state_dict`."
             )
         kept = {name: getattr(fsdp_param, name) for name in _SET_ONCE}
-        sizes = nn.Parameter(
-            torch.empty(pattern.values_shape, dtype=W.dtype, device="meta"), W.requires_grad
-        )
+        kept |= {name: value for name, value in vars(fsdp_param).items() if name in _SET_SINCE}
+        sizes = _trained_like(W, torch.empty(pattern.values_shape, dtype=W.dtype, device="meta"))
         # The constructor registers a parameter and a hook, which the real module has already.
         spare = type(info)(nn.Module(), info.param_name)
         self._construct(fsdp_param, sizes, spare, *self._arguments)
@@ -102,12 +102,20 @@ class Follower:
         self._pattern, self._gathered = pattern, None
 
 
+def _trained_like(model: Any, data: Tensor) -> Any:
+    """`data` as a parameter that takes the kind of gradient that `model` takes."""
+    parameter: Any = nn.Parameter(data, model.requires_grad)
+    if getattr(model, "_has_grad_dtype_override", False):  # Where FSDP goes by `grad_dtype`.
+        parameter.grad_dtype = model.grad_dtype
+    return parameter
+
+
 def _skip_reduction(W: Tensor, fsdp_param: Any) -> None:
     """FSDP cannot reduce a gradient without elements, but an optimizer is to get one."""
 
     def hand_over(W: Tensor) -> None:
         W.grad, shards = None, fsdp_param.sharded_param
-        shards.grad = torch.zeros_like(shards)
+        shards.grad = torch.zeros_like(shards, dtype=getattr(shards, "grad_dtype", None))
 
     trains = W.requires_grad
     W.requires_grad_().register_post_accumulate_grad_hook(hand_over)
