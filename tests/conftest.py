@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+RPC = "torch.distributed.rpc"
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -26,6 +28,10 @@ def torch_sparse_problem():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no torch.jit.script")
+    if item.get_closest_marker("rpc") and not pytest.importorskip(RPC).is_available():
+        pytest.skip("this PyTorch has no RPC")
     if item.get_closest_marker("torch_sparse") and torch_sparse_problem():
         required = os.environ.get("SPARSEMOD_REQUIRE_TORCH_SPARSE")
         (pytest.fail if required else pytest.skip)(torch_sparse_problem())

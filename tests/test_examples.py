@@ -50,6 +50,7 @@ def test_ddp_resumes_where_it_stopped(tmp_path):
     torch.testing.assert_close(parts, whole)
 
 
+@pytest.mark.rpc
 def test_parameter_server():
     output = run_python(EXAMPLES / "parameter_server.py")
     assert numbers_after("server's W:", output)[0] < 0.05

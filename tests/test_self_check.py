@@ -42,3 +42,17 @@ def test_broken_kernel_and_missing_wrap_fail_it():
     wraps, products, *_ = lines("failed", output)
     assert "_no_grad_trunc_normal_" in wraps
     assert products.startswith("products and gradients in float32 on cpu: AssertionError")
+
+
+WITHOUT_RPC = """
+import sys, torch
+# These are PyTorch's own users of RPC, which it will have to free from it.
+import torch._dynamo, torch.distributed.checkpoint, torch.distributed.fsdp, torch.distributed.optim
+sys.modules.update({name: None for name in sys.modules if name.startswith("torch.distributed.rpc")})
+del torch.distributed.rpc, torch.jit.export, torch.jit.ignore
+"""
+
+
+def test_passes_once_pytorch_has_removed_rpc():
+    output = run_python("-c", WITHOUT_RPC + WITH_PRELUDE.format(""), CUDA_VISIBLE_DEVICES="")
+    assert output.endswith("exit status 0\n"), output

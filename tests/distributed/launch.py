@@ -19,7 +19,6 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import rpc
 
 TIME_LIMIT = 90
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -83,6 +82,8 @@ def _serve(rank, size, with_rpc, folder, pipe):
         timeout=datetime.timedelta(seconds=2 * TIME_LIMIT),
     )
     if with_rpc:
+        from torch.distributed import rpc  # PyTorch is going to remove it.
+
         options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/rpc")
         rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, rpc_backend_options=options)
     with contextlib.suppress(EOFError):

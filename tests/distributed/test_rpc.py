@@ -11,9 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import autograd, rpc
-from torch.distributed.rpc import api
-from torch.distributed.rpc.internal import _InternalRPCPickler
 from torch.multiprocessing import reductions
 from torch.testing import assert_close
 
@@ -21,6 +18,13 @@ from sparsemod import PatternMismatchError, Sparse, SparseBuffer, SparseParamete
 from tests.distributed.launch import on_ranks
 from tests.distributed.test_ddp import Bags, assert_trains_alike, batch
 from tests.helpers import Layer, assert_holds, coo, cube, masked, ring, scattered, vector_valued
+
+rpc = pytest.importorskip("torch.distributed.rpc")
+if not rpc.is_available():
+    pytest.skip("this PyTorch has no RPC", allow_module_level=True)
+from torch.distributed import autograd  # noqa: E402
+from torch.distributed.rpc import api  # noqa: E402
+from torch.distributed.rpc.internal import _InternalRPCPickler  # noqa: E402
 
 driver = on_ranks(3, with_rpc=True, driver_only=True)
 
@@ -162,8 +166,9 @@ def test_builtins_see_matrices(route):
 @each_route
 @driver
 def test_torchscript_target_is_refused(route):
+    scripted = torch.jit.CompilationUnit("def product(W, x):\n    return W @ x\n").product
     with pytest.raises(NotImplementedError, match="TorchScript.*Python function"):
-        ROUTES[route]("w1", torch.jit.script(product), (Sparse(ring()), X[0]))
+        ROUTES[route]("w1", scripted, (Sparse(ring()), X[0]))
 
 
 @pytest.mark.parametrize("trains", [(True, True), (True, False), (False, True)])

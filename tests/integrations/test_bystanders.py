@@ -187,6 +187,7 @@ def test_order_of_imports_with_pyg(order):
 
 
 @pytest.mark.torch_sparse
+@pytest.mark.torchscript
 def test_function_that_calls_torch_sparse_still_scripts():
     import torch_sparse
 

@@ -29,6 +29,7 @@ def first_product(operands: list[torch.Tensor], x):
 
 
 @pytest.mark.parametrize("role", [SparseParameter, SparseBuffer, Sparse])
+@pytest.mark.torchscript
 def test_scripting_the_owner_raises(role):
     with pytest.raises(NotImplementedError, match=r"Layer\.W.*dense_state_dict"):
         torch.jit.script(nn.Sequential(Layer(role(ring()))))
@@ -44,12 +45,14 @@ def test_scripting_the_owner_raises(role):
         lambda W: torch.jit.trace(loss, (X, X))(W, X),
     ],
 )
+@pytest.mark.torchscript
 def test_scripted_code_refuses_a_sparse_argument(call):
     with pytest.raises(NotImplementedError, match="TorchScript.*sparse tensor.*to_dense"):
         call(Sparse(ring()))
     assert call(ring()).isfinite().all()
 
 
+@pytest.mark.torchscript
 def test_tracing_raises():
     with pytest.raises(NotImplementedError, match="sparse tensor.*dense_state_dict"):
         torch.jit.trace(Layer(SparseParameter(ring())), (X,))

@@ -11,7 +11,6 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import rpc
 from torch.utils.checkpoint import checkpoint
 
 from sparsemod import SparseBuffer, SparseParameter
@@ -30,12 +29,14 @@ def join_group():
 
 
 def join_rpc():
+    rpc = importlib.import_module("torch.distributed.rpc")
     if not rpc.api._is_current_rpc_agent_set():
         file = os.path.join(tempfile.mkdtemp(dir=sys.argv[1]), "rpc")
         options = rpc.TensorPipeRpcBackendOptions(
             init_method=f"file://{file}", num_worker_threads=4
         )
         rpc.init_rpc("self", rank=0, world_size=1, rpc_backend_options=options)
+    return rpc
 
 
 def loss(W, x):
@@ -143,8 +144,11 @@ def custom_functions(sparse):
 
 
 def torchscript(sparse):
-    yield lambda: torch.jit.script(Layer(parameter(sparse)))(X), Layer(ring())(X)
-    yield lambda: torch.jit.script(loss)(parameter(sparse), X), loss(ring(), X)
+    unit = torch.jit.CompilationUnit("def product(W, x):\n    return W @ x\n")
+    yield lambda: unit.product(parameter(sparse), X), ring() @ X
+    if hasattr(torch.jit, "script"):
+        yield lambda: torch.jit.script(Layer(parameter(sparse)))(X), Layer(ring())(X)
+        yield lambda: torch.jit.script(loss)(parameter(sparse), X), loss(ring(), X)
 
 
 def export(sparse):
@@ -209,17 +213,18 @@ def tensor_parallel(sparse):
 
 
 def remote_calls(sparse):
-    join_rpc()
+    rpc = join_rpc()
     W = parameter(sparse).detach()
     yield lambda: rpc.rpc_sync("self", loss, (W, X)), loss(ring(), X)
     yield lambda: rpc.rpc_sync("self", torch.matmul, (W, X)), ring() @ X
     yield lambda: rpc.remote("self", torch.matmul, (W, X)).to_here(), ring() @ X
     yield lambda: rpc.RRef(W).local_value(), ring()
-    yield lambda: rpc.rpc_sync("self", torch.jit.script(loss), (W, X)), loss(ring(), X)
+    if hasattr(torch.jit, "script"):
+        yield lambda: rpc.rpc_sync("self", torch.jit.script(loss), (W, X)), loss(ring(), X)
 
 
 def distributed_optimizer(sparse):
-    join_rpc()
+    rpc = join_rpc()
     module, W = importlib.import_module("torch.distributed.optim"), parameter(sparse)
     optimizer = module.DistributedOptimizer(torch.optim.SGD, [rpc.RRef(W)], lr=1.0)
     with dist.autograd.context() as context:

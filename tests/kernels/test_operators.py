@@ -82,6 +82,7 @@ def test_a_transform_inside_a_compiled_function(transform):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.torchscript
 def test_jit_trace(pattern):
     model = Everything(pattern)
     traced = torch.jit.trace(model, operands(pattern))

@@ -1,5 +1,7 @@
 """PyTorch's machinery, a piece in a file."""
 
+import importlib
+
 import torch
 
 from sparsemod.integrations.pytorch import (  # noqa: F401
@@ -30,5 +32,14 @@ if torch.distributed.is_available():
         fsdp,
     )
 
-if torch.distributed.is_available() and torch.distributed.rpc.is_available():
+
+def _has_rpc() -> bool:
+    """Some builds lack it, and PyTorch is going to remove it."""
+    try:
+        return bool(importlib.import_module("torch.distributed.rpc").is_available())
+    except ImportError:
+        return False
+
+
+if torch.distributed.is_available() and _has_rpc():
     from sparsemod.integrations.pytorch import distributed_optimizer, rpc  # noqa: F401

@@ -45,11 +45,9 @@ class _Checked(nn.Module):
         self.local = local
         self.digests = [_digest(param) for param in params]
 
-    @torch.jit.export
     def step(self, autograd_ctx_id: int) -> None:
         self.checked_step(autograd_ctx_id)
 
-    @torch.jit.ignore
     def checked_step(self, autograd_ctx_id: int) -> None:
         for param, digest in zip(self.local._local_params, self.digests, strict=True):
             if _digest(param) != digest:
@@ -88,6 +86,8 @@ def new_scripted_optimizer(
 
 
 if torch.__version__ < "2.14":
+    torch.jit.export(_Checked.step)
+    torch.jit.ignore(_Checked.checked_step)
     feature.wrap(f"{_MODULE}:_new_script_local_optimizer", _has_sparse_parameters)(
         new_scripted_optimizer
     )

@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import autograd as dist_autograd
 from torch.distributed import rpc
-from torch.distributed.rpc.internal import _InternalRPCPickler
-from torch.jit import _builtins
 
 from sparsemod.errors import unsupported
 from sparsemod.integrations import patch
@@ -67,7 +65,7 @@ def serialize(original: Callable[..., Any], pickler: Any, *args: Any, **kwargs: 
 def _reduce(tensor: Sparse) -> tuple[Any, ...]:
     message, pattern = _message.get(), tensor._pattern
     # TensorPipe only reads what it sends, and delivers memory that nobody else has.
-    is_private = type(message.pickler) is _InternalRPCPickler
+    is_private = type(message.pickler) is rpc.internal._InternalRPCPickler
     # A module's parameter arrives as a leaf, as its dense siblings do.
     is_operand = not isinstance(tensor, nn.Parameter) or id(tensor) in message.operands
     joins_graph = is_operand and tensor.requires_grad and _has_context()
@@ -149,6 +147,8 @@ for _func in (receive, call_builtin):
 @functools.cache
 def _builtin(name: str) -> Any:
     """The function that RPC knows by a name such as ``aten::add``."""
+    from torch.jit import _builtins  # Here, so that only RPC depends on TorchScript.
+
     _builtins._get_builtin_table()  # Fills the list.
     for func, known_as in _builtins._builtin_ops:
         if known_as == name and func in HANDLERS:
@@ -183,7 +183,7 @@ def refuse_script(original: Any, to: str, name: str, /, *args: Any, **kwargs: An
 class _Opaque:
     """Hides a value from TorchScript, so that an `RRef` to it is fetched through the pickler."""
 
-    _torchscript_modifier = torch._jit_internal.FunctionModifiers.IGNORE
+    _torchscript_modifier: Any  # Set on use, so that only RPC depends on TorchScript.
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -195,6 +195,7 @@ class _Opaque:
 @feature.wrap(f"{_RPC}.api:PyRRef.__init__", patch.has_sparse_leaves)
 def hide(original: Callable[..., None], rref: Any, value: Any, *args: Any, **kwargs: Any) -> None:
     """Keeps a sparse value in a Python object. C++ would send a tensor's raw values."""
+    _Opaque._torchscript_modifier = torch._jit_internal.FunctionModifiers.IGNORE
     original(rref, _Opaque(value), *args, **kwargs)
 
 
