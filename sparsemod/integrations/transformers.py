@@ -19,9 +19,11 @@ from sparsemod.modules import has_sparse
 from sparsemod.pruning import compact_state_dict
 from sparsemod.pruning.state_dicts import compacted, masked_weights
 from sparsemod.serialization import files, format1
+from sparsemod.tensor import Sparse
 
 feature = patch.Feature("transformers", "transformers.modeling_utils")
 opening = patch.Feature("transformers' from_pretrained", "transformers.modeling_utils")
+footprint = patch.Feature("transformers' memory footprint", "transformers.modeling_utils")
 trainer = patch.Feature("transformers' Trainer", "transformers.trainer")
 
 _REGISTRY = "transformers.quantizers.auto"
@@ -123,6 +125,22 @@ def spellings(key: str, model: Any) -> set[str]:
     """What the key is called by a model with a head, and by one without."""
     base = f"{model.base_model_prefix}."
     return {key, base + key, key.removeprefix(base)}
+
+
+@footprint.wrap(
+    "transformers.modeling_utils:PreTrainedModel.get_memory_footprint", _is_sparse_model
+)
+def count_stored_bytes(
+    original: Callable[..., int], model: Any, return_buffers: bool = True, **options: Any
+) -> int:
+    """Counts the bytes of values and patterns. By `numel`, transformers would count each zero."""
+    tensors = [*model.parameters(), *(model.buffers() if return_buffers else ())]
+    sparse = [tensor for tensor in tensors if isinstance(tensor, Sparse)]
+    zeros = sum((W.numel() - W.values().numel()) * W.element_size() for W in sparse)
+    # Weights may share a pattern, and its caches may be views of its indices.
+    storages = (part.untyped_storage() for W in sparse for part in W._pattern.tensors())
+    patterns = {(each.device, each.data_ptr()): each.nbytes() for each in storages}
+    return original(model, return_buffers, **options) - zeros + sum(patterns.values())
 
 
 @trainer.wrap("transformers.trainer:load_sharded_checkpoint", _is_sparse_model)

@@ -55,6 +55,11 @@ def opening(sparse):
     yield reopened, ring()[:, :4].float()
 
 
+def measuring(sparse):
+    model = language_model(sparse)
+    yield lambda: torch.tensor(model.get_memory_footprint() > 0), torch.tensor(True)
+
+
 def resuming(sparse):
     from transformers import trainer
 
@@ -99,6 +104,7 @@ USES = {
     "PyG": pyg,
     "transformers": saving,
     "transformers' from_pretrained": opening,
+    "transformers' memory footprint": measuring,
     "transformers' Trainer": resuming,
     "Accelerate": offloading,
     "PEFT": lora,

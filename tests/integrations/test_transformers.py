@@ -109,6 +109,23 @@ def test_another_head_takes_the_sparse_body(folder, tmp_path):
     assert_same(other.transformer, body)
 
 
+def test_sizes_are_those_of_what_is_stored_and_counts_those_of_the_matrices(tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=128, n_head=2, vocab_size=64, n_positions=8)
+    dense = transformers.GPT2LMHeadModel(config)
+    model = prune_(copy.deepcopy(dense), 0.9)
+    assert model.num_parameters() == dense.num_parameters()
+    model.save_pretrained(tmp_path, max_shard_size=dense.get_memory_footprint() // 4)
+    saved = (tmp_path / "model.safetensors").stat().st_size  # One shard holds it all.
+    values = sum(each.nbytes for each in model.parameters())
+    for each in (model, AutoModel.from_pretrained(tmp_path)):
+        assert values < each.get_memory_footprint() == pytest.approx(saved, rel=0.1)
+    without = model.get_memory_footprint(return_buffers=False)
+    model.register_buffer("same_pattern", model.lm_head.weight.detach())
+    assert model.get_memory_footprint(False) == without
+    buffers = sum(each.nbytes for each in model.buffers())
+    assert model.get_memory_footprint() == without + buffers
+
+
 def test_loading_builds_no_dense_weight(folder):
     shapes = set()
 
