@@ -115,10 +115,12 @@ def test_sizes_are_those_of_what_is_stored_and_counts_those_of_the_matrices(tmp_
     model = prune_(copy.deepcopy(dense), 0.9)
     assert model.num_parameters() == dense.num_parameters()
     model.save_pretrained(tmp_path, max_shard_size=dense.get_memory_footprint() // 4)
-    saved = (tmp_path / "model.safetensors").stat().st_size  # One shard holds it all.
+    assert len([*tmp_path.glob("*.safetensors")]) == 1
     values = sum(each.nbytes for each in model.parameters())
+    nnz = sum(model.get_parameter(name).nnz() for name in sparse_names(model))
     for each in (model, AutoModel.from_pretrained(tmp_path)):
-        assert values < each.get_memory_footprint() == pytest.approx(saved, rel=0.1)
+        # A column takes two bytes, and the row pointers less than one more.
+        assert 2 * nnz < each.get_memory_footprint(return_buffers=False) - values < 3 * nnz
     without = model.get_memory_footprint(return_buffers=False)
     model.register_buffer("same_pattern", model.lm_head.weight.detach())
     assert model.get_memory_footprint(False) == without
@@ -323,11 +325,16 @@ def test_convolutions_of_a_vision_model_round_trip(tmp_path):
 
 
 @pytest.mark.parametrize("on_disk", [None, "transformer.h", "transformer.wte", ""])
-def test_device_map(on_disk, folder):
+def test_device_map(on_disk, folder, tmp_path):
     parts = ["lm_head", *(f"transformer.{name}" for name in ("wte", "wpe", "h", "ln_f"))]
     places = dict.fromkeys(parts, "cpu") | {on_disk: "disk"}
     places["lm_head"] = places["transformer.wte"]
     device_map = {None: "auto", "": {"": "disk"}}.get(on_disk, places)
+    pruned().save_pretrained(tmp_path)
+    try:
+        AutoModel.from_pretrained(tmp_path, device_map=device_map)(IDS).logits.cpu()
+    except (KeyError, RuntimeError):
+        pytest.skip("this transformers cannot run the dense model so either")
     model = AutoModel.from_pretrained(folder, device_map=device_map)
     assert_close(model(IDS).logits, pruned()(IDS).logits)
     assert sum(each.is_meta for each in model.parameters()) or on_disk is None
