@@ -352,6 +352,16 @@ class Identity(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: (gradient * ROW, gradient.mean(0)))
 
 
+class Boxed(Identity):
+    """Where PyTorch knows the flag, `backward` takes a list."""
+
+    boxed_grads_call = True
+
+    @staticmethod
+    def backward(ctx, given):
+        return Identity.backward(ctx, given.pop() if isinstance(given, list) else given)
+
+
 class StraightThrough(torch.autograd.Function):
     forward = staticmethod(lambda ctx, W, rounded: rounded)
     backward = staticmethod(lambda ctx, gradient: (gradient, None))
@@ -383,6 +393,7 @@ class Spread(torch.autograd.Function):
     [
         lambda W, row, constant: Scale.apply(Scale.apply(W, row), row),
         lambda W, row, constant: Identity.apply(Identity.apply(W, row), row),
+        lambda W, row, constant: Boxed.apply(W * row, row),
         lambda W, row, constant: Unsummed.apply(W, row),
         lambda W, row, constant: InPlace.apply(W * row),
         lambda W, row, constant: StraightThrough.apply(W * row, X.clone()),

@@ -134,6 +134,23 @@ def break_graph(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None
     )
 
 
+def _returns_sparse(arguments: Sequence[Any]) -> bool:
+    from torch._dynamo.variables.lists import BaseListVariable
+
+    lists = instances(BaseListVariable, arguments)
+    return _has_sparse_variable([*arguments, *(each.items for each in lists)])
+
+
+@feature.wrap(
+    f"{_VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.trace_backward_graph",
+    _returns_sparse,
+)
+def run_custom_function(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Breaks the graph at a custom function with a sparse output. The compiler would trace its
+    `backward` with a gradient that has lost its pattern."""
+    break_graph(original)
+
+
 def _is_sparse_or_indices(arguments: Sequence[Any]) -> bool:
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     if torch.compiler.is_exporting():  # It needs its constants.

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch.autograd.function import BackwardCFunction
+
 from sparsemod.integrations import patch
 from sparsemod.pattern import Pattern
 from sparsemod.tensor import Sparse
@@ -56,6 +58,25 @@ def with_sparse_gradients(original: Callable[..., Any], ctx: Any, *args: Any) ->
         if at < len(gradients):
             gradients[at] = _for_input(ctx.name(), gradients[at], *edge)
     return tuple(gradients)
+
+
+def _meets_sparse_in_list(arguments: Sequence[Any]) -> bool:
+    return _meets_sparse([arguments[0], *arguments[1]])
+
+
+def with_list_of_gradients(
+    original: Callable[..., Any], ctx: Any, gradients: list[Any], **options: Any
+) -> Any:
+    """The same for a function with `boxed_grads_call`, whose `backward` takes a list."""
+    return with_sparse_gradients(
+        lambda ctx, *given: original(ctx, [*given], **options), ctx, *gradients
+    )
+
+
+if hasattr(BackwardCFunction, "apply_boxed"):
+    feature.wrap("torch.autograd.function:BackwardCFunction.apply_boxed", _meets_sparse_in_list)(
+        with_list_of_gradients
+    )
 
 
 def _for_input(name: str, gradient: Any, node: Any, output: int) -> Any:
