@@ -129,13 +129,14 @@ class _SparseKernel(Function):
 
     @staticmethod
     def forward(ctx: Any, function: Any, pattern: Any, a: Tensor, b: Tensor, options: Any) -> Any:
-        ctx.function, ctx.pattern, ctx.options = function, pattern, options
+        # Not `function` itself: the compiler of PyTorch 2.8 fails on a call of its `backward`.
+        ctx.derive, ctx.pattern, ctx.options = function.backward, pattern, options
         ctx.to_save = _needed(a, b)  # All that `save_for_backward` does, without our wrap of it.
         return function.kernel(pattern, a, b, *options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.function.backward(ctx, grad)[:3], None
+        return None, *ctx.derive(ctx, grad)[:3], None
 
 
 _record = super(Function, _SparseKernel).apply  # type: ignore[misc]
