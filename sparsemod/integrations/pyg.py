@@ -24,7 +24,7 @@ from sparsemod.tensor.operands import colocate
 from sparsemod.tensor.sparse import wrap
 from sparsemod.tensor.tracing import uncompiled
 
-OLDEST = "2.6"
+OLDEST = "2.7"  # Before it, `Data` fails when it asks whether a sparse `adj_t` belongs to nodes.
 
 
 class _PyG(ImportedFeature):
@@ -47,7 +47,8 @@ class _PyG(ImportedFeature):
         cause = cause or f"`{(self.missing or [''])[0]}` is missing"
         return NotImplementedError(
             f"PyG {_version()} cannot take sparse tensors, since {cause}. Use PyG {OLDEST} or "
-            "later and the newest sparsemod, or pass `adj_t.indices().flip(0)` as `edge_index`."
+            "later and the newest sparsemod, or pass `adj_t.indices().flip(0)` as `edge_index` "
+            "and `adj_t.values()` as its weights."
         )
 
 

@@ -166,6 +166,7 @@ def test_label_propagation_and_a_layer_without_source(ts, pyg, source):
         assert_warns_just_if_different(lambda A, layer=layer: layer(x, A), original(ts, source))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers break the graph")
 def test_compiled_layer_warns_without_a_graph_break(ts, pyg):
     layer = torch.compile(pyg.SAGEConv(4, 2), fullgraph=True, backend="eager")
     with pytest.warns(PortWarning, match="ignores the values"):

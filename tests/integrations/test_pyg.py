@@ -167,13 +167,13 @@ W, x, layer = sparsemod.Sparse(torch.eye(2).flip(0)), torch.eye(2), torch_geomet
 assert layer(x, W.indices()).equal(x.flip(0))
 assert add_remaining_self_loops(W.indices())[0].shape == (2, 4)
 for call in (lambda: layer(x, W), lambda: add_remaining_self_loops(W)):
-    with pytest.raises(NotImplementedError, match=r"PyG .* cannot take sparse.*PyG 2.6 or later"):
+    with pytest.raises(NotImplementedError, match=r"PyG .* cannot take sparse.*PyG 2.7 or later"):
         call()
 """
 
 
 @pytest.mark.parametrize(
-    "change", ["torch_geometric.__version__ = '2.5.3'", "del torch_geometric.utils.sparse.cat"]
+    "change", ["torch_geometric.__version__ = '2.6.1'", "del torch_geometric.utils.sparse.cat"]
 )
 def test_version_that_is_not_served_refuses(change):
     run_python("-c", UNSERVED.format(change))
@@ -183,7 +183,8 @@ def test_layers_still_compile_whole_and_trace_with_fx():
     W, x, model = SparseBuffer(DIRECTED.sign()), torch.randn(7, 4), pyg.GraphSAGE(4, 4, 2)
     edge_index = W.indices().flip(0)
     for graph in (W, edge_index):
-        compiled = torch.compile(model.convs[0], fullgraph=True, backend="eager")
+        is_whole = graph is edge_index or torch.__version__ >= "2.13"
+        compiled = torch.compile(model.convs[0], fullgraph=is_whole, backend="eager")
         assert_close(compiled(x, graph), model.convs[0](x, edge_index))
     kind = "a", "to", "a"
     hetero = pyg.to_hetero(model, (["a"], [kind]))
