@@ -112,12 +112,17 @@ def replacing_shards(folder: Path, variant: str | None) -> Iterator[None]:
         _move(earlier, folder, aside)
         has_begun = True
         yield
-    except BaseException:
+    except BaseException as error:
         if not _is_whole(index):  # It is written last. What fails later, as an upload, undoes none.
             for file in saved() if has_begun else ():
                 file.unlink(missing_ok=True)
             _move(earlier[::-1], aside, folder)
         shutil.rmtree(aside)
+        if isinstance(error, FileNotFoundError) and any(f.name in str(error) for f in earlier[2:]):
+            raise FileNotFoundError(
+                f"A save cannot replace the shards in {folder} while the model reads from them, "
+                'as it does with "disk" in its `device_map`. Save into another folder.'
+            ) from error
         raise
     shutil.rmtree(aside)
 

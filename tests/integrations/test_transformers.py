@@ -246,6 +246,18 @@ def test_killed_save_leaves_nothing_that_opens_but_the_earlier_one(count, tmp_pa
     assert_same(AutoModel.from_pretrained(earlier), old)
 
 
+def test_model_cannot_be_saved_over_the_shards_that_it_reads_from(tmp_path):
+    sparsify(pruned()).save_pretrained(tmp_path, max_shard_size=600)
+    parts = ["lm_head", *(f"transformer.{name}" for name in ("wte", "wpe", "ln_f"))]
+    places, before = dict.fromkeys(parts, "cpu") | {"transformer.h": "disk"}, contents(tmp_path)
+    model = AutoModel.from_pretrained(tmp_path, device_map=places)
+    with pytest.raises(FileNotFoundError, match="another folder"):
+        model.save_pretrained(tmp_path, max_shard_size=600)
+    assert contents(tmp_path) == before
+    model.save_pretrained(tmp_path / "other", max_shard_size=600)
+    assert_same(AutoModel.from_pretrained(tmp_path / "other"), sparsify(pruned()))
+
+
 def test_process_that_is_not_the_main_one_leaves_the_config(tmp_path):
     (model := sparsify(pruned())).save_pretrained(tmp_path, max_shard_size=600)
     model.save_pretrained(tmp_path, max_shard_size=600, is_main_process=False)
