@@ -7,7 +7,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -109,22 +109,6 @@ def join_parts(
     report = original(model=model, state_dict=state, load_config=config, **options)
     load_config.hf_quantizer.has_joined_parts = True
     return report
-
-
-def sparse_keys(keys: Collection[str]) -> set[str]:
-    """The weights of which a checkpoint with these `keys` holds a pattern."""
-    return {
-        key
-        for key, _, suffix in (key.rpartition(".") for key in keys)
-        if suffix in format1.ALL_SUFFIXES
-        and (key in keys or suffix == "digest" or f"{key}.shape" in keys)
-    }
-
-
-def spellings(key: str, model: Any) -> set[str]:
-    """What the key is called by a model with a head, and by one without."""
-    base = f"{model.base_model_prefix}."
-    return {key, base + key, key.removeprefix(base)}
 
 
 @footprint.wrap(

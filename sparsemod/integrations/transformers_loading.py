@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 
-from sparsemod.integrations.transformers import sparse_keys, spellings
+from sparsemod.integrations.transformers_keys import sparse_keys, spellings
 from sparsemod.pattern.core import UnknownPattern
 from sparsemod.pruning.opening import read_like
 from sparsemod.pruning.uses import Use, in_role_of

@@ -16,7 +16,8 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from sparsemod.integrations.transformers import opening, sparse_keys, spellings
+from sparsemod.integrations.transformers import opening
+from sparsemod.integrations.transformers_keys import sparse_keys, spellings
 from sparsemod.pruning import stock_layers
 
 
