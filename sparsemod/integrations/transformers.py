@@ -41,6 +41,8 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     `state_dict` that the caller gave."""
     call = inspect.signature(original).bind(model, *args, **kwargs)
     options = call.arguments
+    if "save_directory" not in options:
+        raise feature.refusal("`save_pretrained` takes other arguments")
     if options.get("distributed_checkpoint") or getattr(model, "_hf_peft_config_loaded", False):
         return original(model, *args, **kwargs)
     given = options.get("state_dict")
