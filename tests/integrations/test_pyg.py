@@ -51,8 +51,11 @@ def both_forms(case, matrix, is_weighted):
 
 
 def agree(case, matrix, is_weighted=False):
+    # On older PyTorch, this layer's gradient is NaN for a list of edges too.
+    has_nan = case == "PPFConv" and torch.__version__ < "2.13"
     try:
-        assert_close(*both_forms(case, matrix, is_weighted), atol=1e-4, rtol=1e-4)
+        forms = both_forms(case, matrix, is_weighted)
+        assert_close(*forms, atol=1e-4, rtol=1e-4, equal_nan=has_nan)
     except AssertionError as error:
         assert "not close" in str(error)
         return False

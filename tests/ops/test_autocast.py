@@ -75,6 +75,10 @@ def test_product_follows_the_dense_policy(name, low):
             actual, expected = outcome(function, ours), outcome(function, dense)
         if name == "tensordot 0" and expected is None:  # We promote, as `outer` does.
             continue
+        if name in ("mv", "addmv") and expected is None and torch.__version__ < "2.13":
+            # It refuses mixed dtypes only if there are elements. We give the vector's dtype.
+            operands = [each.to(dtypes[1]) for each in dense]
+            expected = None if actual is None else function(*operands)
         assert_close(actual, expected, msg=lambda text: f"{dtypes}, {sparse}: {text}")  # noqa: B023
 
 
