@@ -145,7 +145,8 @@ def _values_of(outputs: Any) -> list[Any]:
 
 
 def _root(output: Sparse) -> Any:
-    if torch._C._functorch.is_dead_tensor_wrapper(output):  # Of `vjp`. No operator sees its graph.
+    # A result of `vjp`, whose graph no operator sees any more.
+    if torch._C._functorch.is_dead_tensor_wrapper(output):  # type: ignore[attr-defined]
         return GradientEdge(output.grad_fn, output.output_nr)  # type: ignore[arg-type]
     return output.values()
 

@@ -157,7 +157,7 @@ def _is_ready(optimizer: Optimizer, parameter: Sparse) -> bool:
         if isinstance(value, Sparse):
             if value._pattern.shape == pattern.shape and not pattern.matches(value._pattern):
                 return False
-        elif is_per_entry and getattr(value, "shape", ()):
+        elif is_per_entry and isinstance(value, Tensor) and value.dim():
             return False
     return saved_state.DIGEST not in state
 

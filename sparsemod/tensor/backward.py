@@ -55,7 +55,8 @@ def pattern_of(value: object) -> Pattern | None:
 def pattern_at(node: Any, output: int) -> Pattern | None:
     """The pattern of the tensor whose gradient arrives at this place in autograd's graph."""
     leaf = getattr(node, "variable", None)
-    return leaf._pattern if isinstance(leaf, Sparse) else node.metadata.get(("sparsemod", output))
+    noted = leaf._pattern if isinstance(leaf, Sparse) else node.metadata.get(("sparsemod", output))
+    return noted.get("_pattern") if isinstance(noted, dict) else noted
 
 
 def with_matrices(hook: Hook, tensor: Sparse) -> Hook:

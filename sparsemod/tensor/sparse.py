@@ -349,7 +349,9 @@ def note_in_graph(tensor: Sparse) -> None:
     """Let the backward pass find the pattern of a result. A leaf can be asked for it then."""
     with DisableTorchFunctionSubclass():
         if (node := tensor.grad_fn) is not None:
-            node.metadata["sparsemod", tensor.output_nr] = tensor._pattern  # type: ignore[index]
+            # The compiler gives its results their patterns later, so then it is their attributes.
+            noted = vars(tensor).get("_pattern", vars(tensor))
+            node.metadata["sparsemod", tensor.output_nr] = noted  # type: ignore[index]
 
 
 def _untracked_alias(values: Tensor, pattern: Pattern) -> Sparse:

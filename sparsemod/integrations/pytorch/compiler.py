@@ -21,7 +21,7 @@ from sparsemod.pattern.core import OF_A_PATTERN, STATIC_ADDRESS
 from sparsemod.tensor import Sparse
 from sparsemod.tensor.containers import instances
 from sparsemod.tensor.read_only import DenseCopy
-from sparsemod.tensor.sparse import note_custom_function
+from sparsemod.tensor.sparse import note_custom_function, note_in_graph
 from sparsemod.tensor.table import HANDLERS
 from sparsemod.tensor.tracing import on_first_compile
 from sparsemod.tensor.tripwire import disarmed
@@ -66,6 +66,13 @@ def _plain(value: Any) -> Any:
             note_custom_function(value)
     with disarmed():
         return Tensor.as_subclass(value, Tensor)
+
+
+@feature.wrap("torch._dynamo.utils:to_subclass", lambda arguments: arguments[1] is Sparse)
+def note_result(original: Callable[..., Sparse], *args: Any) -> Sparse:
+    """Lets a custom function find the pattern of a sparse result of a graph."""
+    note_in_graph(result := original(*args))
+    return result
 
 
 def _has_sparse_variable(arguments: Sequence[Any]) -> bool:
