@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,10 +21,8 @@ from sparsemod.tensor.table import HANDLERS, Handler
 from sparsemod.tensor.writes import finish_write, plain_operands
 
 _FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
-_OUT_OF_PLACE = (
-    "add sub mul div lerp pow clamp_min clamp_max maximum minimum norm max clone".split()
-)
-_SINGLE = {"norm": torch.linalg.vector_norm, "maximum": torch.clamp_min, "minimum": torch.clamp_max}
+_OUT_OF_PLACE = "add sub mul div lerp pow clamp_min clamp_max maximum minimum max clone".split()
+_SINGLE = {"maximum": torch.clamp_min, "minimum": torch.clamp_max}
 
 
 def _in_place(func: Any, name: str) -> Handler:
@@ -43,6 +43,13 @@ def _out_of_place(func: Any, name: str) -> Handler:
         return ListCall(func, args, kwargs).map(lambda row: single(*row[: len(args)], **kwargs))
 
     return handler
+
+
+def _norm(tensors: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> Any:
+    """Gradient clipping calls this on each step. Zeros add nothing to the usual norms."""
+    if 0 < ord < math.inf:
+        return on_values(torch._foreach_norm)(tensors, ord, dtype=dtype)
+    return tuple(torch.linalg.vector_norm(each, ord, dtype=dtype) for each in tensors)
 
 
 def _fused(func: Any) -> Handler:
@@ -74,6 +81,7 @@ for _name in IN_PLACE:
 for _name in (*ZERO_PRESERVING, *ZERO_FILLING, *_OUT_OF_PLACE):
     if _func := getattr(torch, f"_foreach_{_name}", None):
         HANDLERS[_func] = _out_of_place(_func, _name)
+HANDLERS[torch._foreach_norm] = _norm
 for _name in _FUSED_OPTIMIZERS:
     HANDLERS[getattr(torch, _name)] = _fused(getattr(torch, _name))
 # What `GradScaler` calls. It scales, and looks for what is not finite: zeros matter to neither.
