@@ -50,8 +50,8 @@ class Holder(Protocol):
     @property
     def group(self) -> Any: ...
 
-    def objection(self) -> str | None:
-        """Why nnz cannot change just now, and the way out."""
+    def objection(self, is_resize: bool = True) -> str | None:
+        """Why the pattern, and with it nnz, cannot change just now, and the way out."""
 
     def notice_resize(self) -> None: ...
 
@@ -111,14 +111,15 @@ def check_can_adopt(tensor: Sparse, pattern: Pattern) -> None:
             f"{change} while an optimizer steps it inside the backward pass: that optimizer could "
             "not follow. Load or rewire before applying it."
         )
-    if pattern.values_shape != tensor._pattern.values_shape and _objection(tensor):
+    is_resize = pattern.values_shape != tensor._pattern.values_shape
+    if _objection(tensor, is_resize):
         gc.collect()  # A wrapper that was dropped may linger in a reference cycle.
-        if objection := _objection(tensor):
+        if objection := _objection(tensor, is_resize):
             raise PatternMismatchError(f"{change} with {pattern.nnz} entries {objection}")
 
 
-def _objection(tensor: Sparse) -> str | None:
-    return next(filter(None, (holder.objection() for holder in holders(tensor))), None)
+def _objection(tensor: Sparse, is_resize: bool) -> str | None:
+    return next(filter(None, (holder.objection(is_resize) for holder in holders(tensor))), None)
 
 
 def adopt(tensor: Sparse, values: Tensor, pattern: Pattern, also: Sequence[Step] = ()) -> None:

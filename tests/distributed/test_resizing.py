@@ -233,6 +233,16 @@ def test_join_refuses_until_it_has_ended():
     assert_follows_schedule(ddp, network())
 
 
+@on_ranks(2)
+def test_a_hook_that_steps_the_optimizer_refuses_another_pattern_of_equal_nnz():
+    ddp = DDP(Layer(SparseParameter(ring())))
+    ddp._register_fused_optim(torch.optim.Adam, 0.1)
+    ddp(ring()).sum().backward()
+    with pytest.raises(PatternMismatchError, match="hook steps the optimizer"):
+        set_pattern_(ddp.module.W, Sparse(ring(shift=2)).indices())
+    assert torch.equal(ddp.module.W.indices(), Sparse(ring()).indices())
+
+
 @on_ranks(3)
 def test_different_checkpoints_raise_on_every_rank():
     ddp = DDP(network())

@@ -55,7 +55,11 @@ class Agreement:
     def group(self) -> Any:
         return self._ddp().process_group
 
-    def objection(self) -> str | None:
+    def objection(self, is_resize: bool = True) -> str | None:
+        if steps_in_hook(self._ddp()):
+            return "while a communication hook steps the optimizer. Load before registering it."
+        if not is_resize:
+            return None
         if self.is_joining:
             return "inside `Join`, where ranks without inputs could not follow. Change it outside."
         if self._has_unsynced_gradients or not self._ddp().require_backward_grad_sync:
@@ -65,8 +69,6 @@ class Agreement:
             )
         if self._ddp().mixed_precision is not None:
             return "under DDP's `mixed_precision`. Use `torch.autocast` instead."
-        if steps_in_hook(self._ddp()):
-            return "while a communication hook steps the optimizer. Load before registering it."
         return None
 
     def notice_resize(self) -> None:
