@@ -439,9 +439,9 @@ def test_the_adjoint_of_an_ode():
         def forward(self, t, x):
             return super().forward(x)
 
-    models = Field(SparseParameter(ring())), Field(nn.Parameter(ring()))
+    models = Field(SparseParameter(ring())), Field(masked(ring()))
     for model in models:
-        odeint(model, X, torch.tensor([0.0, 1]).double(), method="rk4")[1].sum().backward()
+        odeint(model, X, torch.tensor([0.0, 1]).double())[1].sum().backward()
     assert_is_gradient(models[0].W.grad, models[1].W.grad)
 
 
