@@ -38,7 +38,8 @@ def _edges(part: int, reach: int) -> Tensor:
 
 
 def _held_bytes(W: Any, optimizer: torch.optim.Optimizer) -> int:
-    tensors = W.values(), W.grad.values(), *optimizer.state[W].values(), *W._pattern.tensors()
+    state = optimizer.state_dict()["state"][0].values()
+    tensors = W.values(), W.grad.values(), *state, *W._pattern.tensors()
     local = (each.to_local() if hasattr(each, "device_mesh") else each for each in tensors)
     storages = [each.untyped_storage() for each in local]
     return sum({each.data_ptr(): each.nbytes() for each in storages}.values())

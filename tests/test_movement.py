@@ -125,5 +125,5 @@ def test_data_assignment_adopts_the_pattern():
     assert torch.equal(W.grad.indices(), W.indices())
     with pytest.raises((PatternMismatchError, RuntimeError), match="pattern"):
         stale.backward()
-    with pytest.raises(ValueError, match=r"Sparse\(dense\)"):
+    with pytest.raises(PatternMismatchError, match=r"Sparse\(dense\)"):
         W.data = ring()

@@ -47,8 +47,8 @@ def test_masks_become_patterns():
     assert model[0].weight.nnz() == 5 and not model[0]._forward_pre_hooks
     assert list(dict(model.named_parameters())) == list(dict(mlp().named_parameters()))
     assert not list(model.buffers())
-    model(ring()).sum().backward()
-    assert_close((model(ring()), model[0].weight.grad.values()), (expected, gradient))
+    model(ring()).sum().backward()  # It adds to the gradient from before.
+    assert_close((model(ring()), model[0].weight.grad.values()), (expected, 2 * gradient))
 
 
 def test_default_takes_linear_weights_that_are_half_zeros():

@@ -42,7 +42,7 @@ def pack(state: dict[Any, Any], digest: bytes | None, has_matrices: bool) -> dic
     packed = dict(state)
     for key, value in state.items():
         if isinstance(key, str) and isinstance(value, Sparse):
-            if digest in (None, value._pattern.digest()):
+            if digest is None or digest == value._pattern.digest():
                 packed[key] = values = value.values().detach()
                 PACKED[values] = True
                 packed |= {key + _ABSENT: absent_of(value)} if has_matrices else {}

@@ -177,7 +177,8 @@ def test_every_encoding_and_kind_is_gathered():
 
 def held_bytes(model, optimizer):
     W = model.W
-    tensors = [W.values(), W.grad.values(), *optimizer.state[W].values(), *W._pattern.tensors()]
+    tensors = [W, W.grad, *optimizer.state[W].values(), *W._pattern.tensors()]
+    tensors = [each.values() if isinstance(each, Sparse) else each for each in tensors]
     if hasattr(model, "unshard"):
         tensors += model.seen._pattern.tensors()
     local = (each.to_local() if hasattr(each, "device_mesh") else each for each in tensors)

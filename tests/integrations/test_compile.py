@@ -114,20 +114,16 @@ def test_compiled_code_reads_the_present_nnz():
         assert_close(compiled(W), program(W), equal_nan=True)
 
 
-def train_with_compiled_step(model):
-    optimizer = torch.optim.Adam(model.parameters(), 0.1, weight_decay=0.1)
-    step = torch.compile(optimizer.step, backend="eager")
-    for _ in range(2):
-        optimizer.zero_grad()
-        model(X).sum().backward()
-        step()
-    return model.W.to_dense()
-
-
 def test_compiled_optimizer_step():
-    expected = train_with_compiled_step(Layer(masked(ring())))
-    torch.compiler.reset()
-    assert_close(train_with_compiled_step(Layer(SparseParameter(ring()))), expected)
+    models = Layer(SparseParameter(ring())), Layer(masked(ring()))
+    ours, theirs = (torch.optim.Adam(model.parameters(), 0.1) for model in models)
+    steps = torch.compile(ours.step, backend="aot_eager"), theirs.step
+    for _ in range(3):
+        for model, step in zip(models, steps, strict=True):
+            model.zero_grad()
+            model(X).square().sum().backward()
+            step()
+    assert_close(models[0].W.to_dense(), models[1].W)
 
 
 class Doubled(torch.autograd.Function):
