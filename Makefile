@@ -16,7 +16,7 @@ demo: .venv/.with-demo
 	$(BIN)/python examples/quickstart.py $(MATRIX)
 
 test: .venv/.with-test
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.with-test
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib
 import os
 
@@ -7,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 RPC = "torch.distributed.rpc"
+SLOWEST = {"test_docs", "test_examples", "test_packaging", "test_self_check", "test_wraps"}
 
 settings.register_profile(
     "seeded",
@@ -35,6 +37,18 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("torch_sparse") and torch_sparse_problem():
         required = os.environ.get("SPARSEMOD_REQUIRE_TORCH_SPARSE")
         (pytest.fail if required else pytest.skip)(torch_sparse_problem())
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that no worker is left with one of them at the end."""
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Accelerate collects garbage after each tensor. Spare it all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
