@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsemod.errors import PatternMismatchError, name_of
 from sparsemod.tensor import Sparse
+from sparsemod.tensor.containers import as_values
 from sparsemod.tensor.handlers import on_values
 from sparsemod.tensor.lists import ListCall
 from sparsemod.tensor.operands import require_same_pattern
@@ -48,7 +49,7 @@ def _out_of_place(func: Any, name: str) -> Handler:
 def _norm(tensors: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> Any:
     """Gradient clipping calls this on each step. Zeros add nothing to the usual norms."""
     if 0 < ord < math.inf:
-        return on_values(torch._foreach_norm)(tensors, ord, dtype=dtype)
+        return torch._foreach_norm(as_values(tensors), ord, dtype=dtype)  # type: ignore[operator]
     return tuple(torch.linalg.vector_norm(each, ord, dtype=dtype) for each in tensors)
 
 
