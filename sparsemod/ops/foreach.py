@@ -38,7 +38,7 @@ def _in_place(func: Any, name: str) -> Handler:
 
 
 def _out_of_place(func: Any, name: str) -> Handler:
-    single = _SINGLE.get(name) or getattr(torch, name)
+    single: Any = _SINGLE.get(name) or getattr(torch, name)
 
     def handler(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         return ListCall(func, args, kwargs).map(lambda row: single(*row[: len(args)], **kwargs))
@@ -49,7 +49,7 @@ def _out_of_place(func: Any, name: str) -> Handler:
 def _norm(tensors: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> Any:
     """Gradient clipping calls this on each step. Zeros add nothing to the usual norms."""
     if 0 < ord < math.inf:
-        return torch._foreach_norm(as_values(tensors), ord, dtype=dtype)  # type: ignore[operator]
+        return torch._foreach_norm(as_values(tensors), ord, dtype=dtype)
     return tuple(torch.linalg.vector_norm(each, ord, dtype=dtype) for each in tensors)
 
 
