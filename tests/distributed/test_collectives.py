@@ -124,3 +124,23 @@ def test_dtensor_refuses_a_sparse_local_tensor():
 
     with pytest.raises(NotImplementedError, match="from_local.*values"):
         DTensor.from_local(Sparse(ring()), init_device_mesh("cpu", (2,)))
+
+
+@on_ranks(2)
+def test_model_averaging_takes_one_pattern_only():
+    from torch.distributed.algorithms.model_averaging.utils import (
+        average_parameters_or_parameter_groups as average,
+    )
+
+    def trained(matrix):
+        model = Layer(SparseParameter(matrix))
+        model(ring()).sum().backward()  # Only what has a gradient is averaged.
+        return model
+
+    model = trained(ring() * (1 + 2 * dist.get_rank()))
+    model.bias.data.fill_(dist.get_rank())
+    average(model.parameters(), None)
+    assert_holds(model.W, 2 * ring())
+    assert model.bias.tolist() == [0.5] * 5
+    with pytest.raises(PatternMismatchError):
+        average(trained(ring(shift=1 + dist.get_rank())).parameters(), None)

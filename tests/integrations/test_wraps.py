@@ -48,14 +48,15 @@ def test_every_wrap_finds_its_target():
 def test_wraps_are_few_and_have_reasons():
     wraps = [wrap for feature in patch.FEATURES for wrap in feature.wraps]
     of_pytorch = sum(len(FEATURES[name].wraps) for name in OF_PYTORCH)
-    assert of_pytorch <= 81
+    assert of_pytorch <= 82
     assert len(wraps) - of_pytorch <= 22
     assert all(wrap.wrapper.__doc__ for wrap in wraps)
 
 
 @pytest.mark.parametrize("names", GROUPS)
 def test_changed_target_spares_dense_programs_and_gives_no_wrong_result(names, tmp_path):
-    names = in_use(names)
+    needs_nccl = ["ZeRO inside DDP's hook"] if torch.__version__ < "2.13" else []
+    names = [name for name in in_use(names) if name not in needs_nccl]
     arguments = "-m", "tests.integrations.drift", tmp_path, *names
     output = run_python(*arguments, CUDA_VISIBLE_DEVICES="", **ON_LOOPBACK)
     results = [json.loads(line) for line in output.splitlines() if line.startswith('["')]

@@ -107,6 +107,13 @@ def overlapped_optimizer(sparse):
     yield lambda: ddp(ring()).backward() or ddp.module.W, expected
 
 
+def model_averaging(sparse):
+    join_group()
+    module = importlib.import_module("torch.distributed.algorithms.model_averaging.utils")
+    model = Layer(parameter(sparse))
+    yield lambda: module.average_parameters(model.parameters(), None) or model.W, ring()
+
+
 class Weighted(Layer):
     def forward(self, x):
         return (self.W * x).sum() + 0 * self.bias.sum()
@@ -289,6 +296,7 @@ USES = {
     "ZeRO": zero_redundancy,
     "ZeRO inside DDP's hook": functools.partial(zero_redundancy, overlap=True),
     "Optimizers inside DDP's hook": overlapped_optimizer,
+    "Model averaging": model_averaging,
     "nn.init": initializers,
     "torch.func": transforms,
     "Custom autograd functions": custom_functions,

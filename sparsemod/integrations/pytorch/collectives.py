@@ -130,3 +130,24 @@ for _name in POINT_TO_POINT:
     HANDLERS[getattr(dist.distributed_c10d, _name)] = refuse_unchecked
 for _name in ("send", "recv_", "recv_any_source_"):
     BYPASS_HANDLERS[getattr(torch.ops.c10d, _name).default] = refuse_unchecked
+
+
+_AVERAGING = "torch.distributed.algorithms.model_averaging.utils"
+averaging = patch.Feature("Model averaging", _AVERAGING)  # Without the wrap, `W.data = x` refuses.
+
+
+@averaging.wrap(f"{_AVERAGING}:average_parameters", patch.always)
+def average_apart(
+    original: Callable[..., None], params: Any, process_group: Any, **options: Any
+) -> None:
+    """Averages each sparse parameter by itself. PyTorch would join them all in a dense buffer."""
+    params = list(params)
+    sparse = instances(Sparse, params)
+    if len(sparse) < len(params) or not sparse:
+        original(
+            (each for each in params if not isinstance(each, Sparse)), process_group, **options
+        )
+    if not dist._rank_not_in_group(process_group):  # type: ignore[attr-defined]
+        for W in sparse:
+            dist.all_reduce(W.data, group=process_group)
+            W.data.div_(dist.get_world_size(process_group))
