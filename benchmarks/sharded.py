@@ -38,7 +38,7 @@ def _edges(part: int, reach: int) -> Tensor:
 
 
 def _held_bytes(W: Any, optimizer: torch.optim.Optimizer) -> int:
-    state = optimizer.state_dict()["state"][0].values()
+    state = (each.values() if each.dim() else each for each in optimizer.state[W].values())
     tensors = W.values(), W.grad.values(), *state, *W._pattern.tensors()
     local = (each.to_local() if hasattr(each, "device_mesh") else each for each in tensors)
     storages = [each.untyped_storage() for each in local]
