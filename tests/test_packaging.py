@@ -1,5 +1,6 @@
 """The package installs from a wheel or a git URL, and runs outside the checkout."""
 
+import importlib.metadata
 import re
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 
+import sparsemod
 from tests.helpers import ROOT, run_python
 
 PIP = "-m", "pip", "--quiet"
@@ -59,3 +61,7 @@ def test_git_url_installs_without_a_compiler(source, tmp_path):
         subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
     missing = dict.fromkeys(["CC", "CXX"], str(tmp_path / "no-compiler"))
     assert install_and_run(f"git+{source.as_uri()}", tmp_path / "site", **missing) == "portable"
+
+
+def test_version_is_that_of_the_package():
+    assert sparsemod.__version__ == importlib.metadata.version("sparsemod")
