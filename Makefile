@@ -3,7 +3,7 @@ TORCH := 2.13.0
 BIN := .venv/bin
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sparsemod
 WHEELS = $(CACHE)/wheels/torch-$(TORCH)-cp$(shell $(BIN)/python -c "import sys; print(*sys.version_info[:2], sep='')")
-SOURCES := pyproject.toml setup.py $(wildcard sparsemod/kernels/native/csrc/*)
+SOURCES := pyproject.toml setup.py $(wildcard sparsemod/_native/csrc/*)
 
 demo_EXTRAS := scipy,sim
 test_EXTRAS := test,lint

@@ -12,7 +12,7 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("sparsemod/kernels/native/csrc")
+SOURCES = Path("sparsemod/_native/csrc")
 FLAGS = [
     "-std=c++17",
     "-O2",
@@ -54,7 +54,7 @@ class ForAnyPython(bdist_wheel):
 
 extensions = [
     Extension(
-        f"sparsemod.kernels.native._{name}",
+        f"sparsemod._native._{name}",
         sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
         depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
         extra_compile_args=[*FLAGS, *flags],

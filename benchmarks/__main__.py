@@ -15,7 +15,7 @@ import torch
 from benchmarks import distributed, jobs, memory, overhead, report, sharded, systems, workloads
 from benchmarks.contest import Contest, compare, hold
 from benchmarks.measure import time_in_turns
-from sparsemod.kernels import native
+from sparsemod import _native
 
 _CPU_ONLY = "jobs memory overhead distributed sharded fsdp".split()
 SECTIONS = [*_CPU_ONLY[:2], *"main shapes real scale density reductions".split(), *_CPU_ONLY[2:]]
@@ -105,7 +105,7 @@ def hardware(device: str) -> str:
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     name = names[0] if names else platform.machine()
-    return f"{name}, {torch.get_num_threads()} threads, {native.build} kernels"
+    return f"{name}, {torch.get_num_threads()} threads, {_native.build} kernels"
 
 
 def run(section: str, device: str, chart: Path | None) -> None:

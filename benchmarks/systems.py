@@ -13,10 +13,10 @@ from torch import Tensor
 
 import sparsemod
 from benchmarks.workloads import Workload
-from sparsemod.kernels import native
+from sparsemod import _native
 
 _LARGEST_TEMPORARY = 1 << 29  # float32 elements, so 2 GB.
-_LIBRARY = native.library
+_LIBRARY = _native.library
 
 
 class Unfit(Exception):
@@ -53,7 +53,7 @@ def ours(workload: Workload, library: Any, reduce: str = "sum") -> System:
         from torch_sparse import matmul
 
     def multiply(x: Tensor) -> Tensor:
-        native.library = library  # Both paths take turns in one process; backward follows at once.
+        _native.library = library  # Both paths take turns in one process; backward follows at once.
         if reduce != "sum":
             return matmul(weight, x, reduce)
         return F.linear(x, weight) if workload.is_linear else weight @ x

@@ -1,6 +1,6 @@
 """Prints docs/wraps.md from the declarations of the wraps and hooks. `make docs` runs this."""
 
-from sparsemod.integrations import patch
+from sparsemod._patches import patch
 
 INTRODUCTION = """\
 # What sparsemod changes in other libraries

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from sparsemod.testing import self_check
+from sparsemod.testing import _self_check
 
 
 def main() -> int:
@@ -12,7 +12,7 @@ def main() -> int:
     summary = "try sparsemod on every device of this machine"
     commands.add_parser("check", help=summary, description=f"{summary.capitalize()}.")
     parser.parse_args()
-    return 0 if self_check.run() else 1
+    return 0 if _self_check.run() else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The models of which release 93d3bd9 wrote the `format2_*` fixtures. They must stay as they are."""
+"""The models of which release 93d3bd9 wrote the `format2_*` fixtures. Leave them as they are."""
 
 import torch
 from torch import nn

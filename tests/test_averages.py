@@ -121,7 +121,7 @@ def test_aliases_of_an_earlier_state_dict_are_watched_and_dead_ones_are_not():
     aliases = {key: part.detach() for key, part in average.state_dict().items()}
     for _ in range(10):
         average.state_dict()
-    assert len(average.weight._digests._lent) == 2
+    assert len(average.weight._digests._keys) == 2
     floating(IN_PLACE["lerp"], aliases, layer(ring(shift=2)).state_dict())
     with pytest.raises(PatternMismatchError):
         average(torch.ones(5))

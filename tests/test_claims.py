@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sparsemod import Sparse, SparseParameter, compact_state_dict
-from sparsemod.serialization import rebuild, travel
+from sparsemod.serialization import _pickling, rebuild
 from tests.helpers import assert_holds, coo, holder, ring, scattered
 
 MANY = 10**13  # Whoever allocates or reads this many fails in another way, or never ends.
@@ -62,7 +62,7 @@ PARCELS = CLAIMS | {
 @pytest.mark.parametrize("name", PARCELS)
 def test_pattern_from_another_process(name, is_private):
     with pytest.raises(ValueError, match="It is damaged"):
-        travel.unpack(*PARCELS[name], uuid.uuid4().bytes, is_private)
+        _pickling.unpack(*PARCELS[name], uuid.uuid4().bytes, is_private)
 
 
 STATES = {
@@ -109,8 +109,10 @@ def test_honest_strides_still_load():
 @pytest.mark.parametrize("dense", [ring(), scattered(200, 200, 0.5), scattered(200, 200, 0.05)])
 def test_honest_patterns_still_travel(dense):
     W = Sparse(dense)
-    positions, shape, _, _ = travel.pack(W._pattern, True)
-    assert travel.unpack(W.values(), positions, shape, uuid.uuid4().bytes, True).matches(W._pattern)
+    positions, shape, _, _ = _pickling.pack(W._pattern, True)
+    assert _pickling.unpack(W.values(), positions, shape, uuid.uuid4().bytes, True).matches(
+        W._pattern
+    )
     model = holder(W=SparseParameter(0 * dense))
     model.load_state_dict(compact_state_dict(holder(W=SparseParameter(dense))))
     assert_holds(model.W, dense)

@@ -13,13 +13,12 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from sparsemod import Sparse, SparseParameter, set_pattern_
-from sparsemod.kernels import native
-from sparsemod.kernels.portable import dense as dense_route
-from sparsemod.pattern import Pattern
-from sparsemod.pattern.caches import lasting
+from sparsemod import Sparse, SparseParameter, _native, set_pattern_
+from sparsemod._kernels.portable import dense as dense_route
+from sparsemod._pattern import Pattern
+from sparsemod._pattern.caches import lasting
 
-needs_native = pytest.mark.skipif(native.library is None, reason="needs the native kernels")
+needs_native = pytest.mark.skipif(_native.library is None, reason="needs the native kernels")
 
 SHAPES = {  # Bytes an entry, row pointers included, and what gives that encoding.
     "bitmap": (0.5, (150, 200), 0.5),
@@ -123,10 +122,10 @@ def test_absent_entries_stay_zero_against_what_is_not_finite(tokens, dtype, pois
     assert_close(gradient, expected, equal_nan=True, rtol=2e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("library", [native.library, None], ids=["native", "portable"])
+@pytest.mark.parametrize("library", [_native.library, None], ids=["native", "portable"])
 @pytest.mark.parametrize("shape", [(300, 120), (4, 120, 80)])
 def test_dense_route_in_several_panels(monkeypatch, library, shape):
-    monkeypatch.setattr(native, "library", library)
+    monkeypatch.setattr(_native, "library", library)
     monkeypatch.setattr(dense_route, "PANEL_ELEMENTS", 5000)
     dense, x = pruned((130, 120), 0.8).requires_grad_(), torch.randn(shape, requires_grad=True)
     W, product = SparseParameter(dense), F.linear if len(shape) == 2 else lambda x, A: A @ x

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparsemod import PatternMismatchError, Sparse, SparseParameter
-from sparsemod.pattern.encodings import BITMAP
+from sparsemod._pattern.encodings import BITMAP
 from tests.helpers import ring, scattered
 
 # The dense tensor, and the bytes of a column in its encoding.

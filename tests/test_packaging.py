@@ -15,10 +15,10 @@ PIP = "-m", "pip", "--quiet"
 OFFLINE = "--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"
 PROGRAM = """
 import torch, sparsemod
-from sparsemod.kernels import native
+from sparsemod import _native
 dense, x = torch.eye(5).roll(1, 0), torch.randn(5, 3)
 torch.testing.assert_close(sparsemod.SparseParameter(dense) @ x, dense @ x)
-print(sparsemod.__file__, native.build)
+print(sparsemod.__file__, _native.build)
 """
 
 

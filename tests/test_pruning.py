@@ -15,7 +15,7 @@ from sparsemod import (
     prune_,
     sparsify,
 )
-from sparsemod.pruning.conversion import convertible
+from sparsemod._pruning.conversion import convertible
 from tests.distributed.launch import ON_LOOPBACK
 from tests.helpers import assert_holds, holder, ring, run_python
 

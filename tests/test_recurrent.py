@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from sparsemod import Sparse, SparseParameter
-from sparsemod.ops import recurrent
+from sparsemod._ops import recurrent
 from tests.helpers import entries, ring
 
 NETWORKS = {

@@ -4,15 +4,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from sparsemod import Sparse
-from sparsemod.kernels import native
-from sparsemod.pattern import products
+from sparsemod import Sparse, _native
+from sparsemod._pattern import products
 
 
 @pytest.fixture(autouse=True, params=["portable", "native"])
 def backend(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(native, "library", None)
+        monkeypatch.setattr(_native, "library", None)
 
 
 def sparse(*shape, density=0.4, dtype=torch.float64):

@@ -10,8 +10,8 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from sparsemod import PatternMismatchError, Sparse, SparseParameter
-from sparsemod.sparse_training import absent_gradients, prune_, rewire_
+from sparsemod import PatternMismatchError, Sparse, SparseParameter, prune_, rewire_
+from sparsemod._pruning import regrowth
 from tests.helpers import Layer, coo, holder, ring, scattered, train
 
 
@@ -143,7 +143,7 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("matrix", [ring, lambda: scattered(5, 5)])
 def test_growth_follows_the_dense_gradient(matrix, use, block, monkeypatch):
-    monkeypatch.setattr(absent_gradients, "BLOCK_POSITIONS", block)
+    monkeypatch.setattr(regrowth, "BLOCK_POSITIONS", block)
     dense, calls = matrix().requires_grad_(), []
     model = holder(W=SparseParameter(dense))
     old = model.W.detach().clone()

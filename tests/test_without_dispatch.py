@@ -8,7 +8,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.testing import assert_close
 
 from sparsemod import Sparse, SparseParameter
-from sparsemod.tensor.handlers import without_dispatch
+from sparsemod._tensor.handlers import without_dispatch
 from tests.helpers import ring
 
 

@@ -1,5 +1,5 @@
 """Sparse tensors in files: pickles, and the formats of state dicts."""
 
-from sparsemod.serialization.pickling import rebuild
+from sparsemod.serialization._pickling import rebuild
 
 __all__ = ["rebuild"]

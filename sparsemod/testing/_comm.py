@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._C import TensorBase
 
-from sparsemod.integrations import patch
+from sparsemod._patches import patch
 from sparsemod.testing._backend import sim
 
 

@@ -8,8 +8,8 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 from sparsemod import PatternMismatchError, Sparse, SparseBuffer, SparseParameter, set_pattern_
-from sparsemod.integrations.pytorch import multiprocessing
-from sparsemod.testing import device_checks
+from sparsemod._patches import processes
+from sparsemod.testing import _checks
 from tests.helpers import assert_holds, ring, scattered
 
 LOOSE = {"rtol": 1e-3, "atol": 1e-3}
@@ -120,17 +120,17 @@ def test_pinned_matrix_has_pinned_indices(device):
 
 def test_tensor_that_was_sent_to_another_process_keeps_its_pattern(device):
     W = SparseParameter(ring().to(device))
-    receive, parts = multiprocessing._reduce(W.detach())
+    receive, parts = processes._reduce(W.detach())
     for tensor in (W, receive(*parts)):
         with pytest.raises(PatternMismatchError, match="shared memory"):
             set_pattern_(tensor, ring(shift=2).nonzero().T)
     assert set_pattern_(W.detach().clone(), ring(shift=2).nonzero().T).nnz() == 5
 
 
-@pytest.mark.parametrize("name", device_checks.ON_EACH_DEVICE)
+@pytest.mark.parametrize("name", _checks.ON_EACH_DEVICE)
 def test_self_check(device, name):
-    assert device_checks.ON_EACH_DEVICE[name](device) is None
+    assert _checks.ON_EACH_DEVICE[name](device) is None
 
 
 def test_self_check_of_data_parallel(devices, ids):
-    assert "replicas" in device_checks.data_parallel(list(dict.fromkeys(devices)))
+    assert "replicas" in _checks.data_parallel(list(dict.fromkeys(devices)))

@@ -6,8 +6,7 @@ import torch.multiprocessing as mp
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from sparsemod import PatternMismatchError, Sparse, SparseParameter, set_pattern_
-from sparsemod.kernels import native
+from sparsemod import PatternMismatchError, Sparse, SparseParameter, _native, set_pattern_
 from tests.distributed.launch import TIME_LIMIT, on_ranks
 from tests.helpers import Layer, assert_holds, holder, masked, ring, scattered, train
 
@@ -42,7 +41,7 @@ def test_forked_child_trains_after_its_parent_used_threads(portable):
         result.sum().backward()
 
     if portable:
-        native.library = None
+        _native.library = None
     torch.set_num_threads(2)
     multiply()
     child = mp.get_context("fork").Process(target=multiply, daemon=True)

@@ -14,9 +14,17 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 
-from sparsemod import PatternMismatchError, Sparse, SparseParameter, densify, set_pattern_, sparsify
-from sparsemod.parameter import meetings
-from sparsemod.sparse_training import prune_, rewire_
+from sparsemod import (
+    PatternMismatchError,
+    Sparse,
+    SparseParameter,
+    densify,
+    prune_,
+    rewire_,
+    set_pattern_,
+    sparsify,
+)
+from sparsemod.distributed import _ranks
 from tests.distributed.launch import on_ranks
 from tests.distributed.models import adam, assert_same_state, network, train
 from tests.distributed.test_ddp import assert_trains_alike, batch, my_part, pair
@@ -297,7 +305,7 @@ def test_closure_is_not_the_pass_that_a_static_graph_learns_from():
 @on_ranks(2)
 def test_notes_of_an_earlier_run_in_the_store_are_not_read():
     for fill in (1.0, 2.0):
-        meetings._meetings.clear()  # As a restart leaves it.
+        _ranks._rounds.clear()  # As a restart leaves it.
         ddp = DDP(Layer(SparseParameter(ring())))
         time.sleep(0.2 * (dist.get_rank() == 0))
         set_pattern_(ddp.module.W, Sparse(ring(shift=2)).indices()[:, int(fill) :], fill=fill)

@@ -18,7 +18,7 @@ import torch._dynamo
 from torch.testing import assert_close
 
 from sparsemod import Sparse
-from sparsemod.integrations import patch
+from sparsemod._patches import patch
 from tests.helpers import densify, ring
 from tests.integrations import library_uses, uses
 
@@ -92,12 +92,12 @@ if __name__ == "__main__":
         if feature.name in sys.argv[2:]:
             if feature.name == "DataParallel":
                 importlib.import_module("sparsemod.testing").simulate_devices()
-            for wrap in feature.wraps:
-                patch.locate(wrap.target)  # Imports it once for all children.
+            for target in feature.targets():
+                patch.locate(target)  # Imports it once for all children.
                 for change in (removed, widened):
                     if not os.fork():
                         try:
-                            attempt(feature, wrap.target, change)
+                            attempt(feature, target, change)
                         finally:
                             os._exit(0)
                     os.wait()

@@ -17,7 +17,7 @@ from sparsemod import (
     SparseParameter,
     UnregisteredSparseWarning,
 )
-from sparsemod.integrations.after_import import after_import
+from sparsemod._patches.patch import after_import
 from tests.helpers import Layer, ring, run_python, train
 
 
@@ -201,7 +201,7 @@ def test_function_that_calls_torch_sparse_still_scripts():
 MEANWHILE = """
 import os, sys, threading, time, torch, sparsemod
 from unittest import mock
-from sparsemod.serialization import format1
+from sparsemod.serialization import _format1
 def first_use():
     layer = torch.nn.Linear(2, 2, bias=False)
     layer.weight = sparsemod.SparseParameter(layer.weight)
@@ -216,8 +216,8 @@ if sys.argv[1] == "import":
 else:
     # PyTorch hangs in a child that was forked amid another thread's first call of an operator. So
     # make those calls now, while keeping back the work that waits for the first pattern.
-    with mock.patch("sparsemod.pattern.first_use._waiting", []):
-        format1.entries("", sparsemod.SparseParameter(torch.nn.Linear(2, 2, bias=False).weight))
+    with mock.patch("sparsemod._pattern.first_use._waiting", None):
+        _format1.entries(sparsemod.SparseParameter(torch.nn.Linear(2, 2, bias=False).weight), "")
     threading.Thread(target=first_use).start()
     for _ in range(5):
         if not os.fork():

@@ -11,7 +11,7 @@ from torch.export import Dim, export
 from torch.testing import assert_close
 
 from sparsemod import Sparse, SparseBuffer, SparseParameter, set_pattern_
-from sparsemod.pattern import Pattern
+from sparsemod._pattern import Pattern
 from tests.helpers import Layer, each_matrix, ring, run_python, scattered
 
 X = torch.arange(25.0, dtype=torch.float64).sin().view(5, 5)

@@ -21,7 +21,7 @@ from sparsemod import (
     set_pattern_,
     sparsify,
 )
-from sparsemod.pruning.conversion import convertible
+from sparsemod._pruning.conversion import convertible
 from tests.helpers import ring, run_python
 
 transformers = pytest.importorskip("transformers")

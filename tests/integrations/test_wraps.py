@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from sparsemod.integrations import patch
+from sparsemod._patches import patch
 from tests.distributed.launch import ON_LOOPBACK
 from tests.helpers import run_python
 from tests.integrations import library_uses
@@ -55,10 +55,9 @@ def test_wraps_are_few_and_have_reasons():
 
 @pytest.mark.parametrize("names", GROUPS)
 def test_changed_target_spares_dense_programs_and_gives_no_wrong_result(names, tmp_path):
-    needs_nccl = ["ZeRO inside DDP's hook"] if torch.__version__ < "2.13" else []
-    names = [name for name in in_use(names) if name not in needs_nccl]
+    names = in_use(names)
     arguments = "-m", "tests.integrations.drift", tmp_path, *names
     output = run_python(*arguments, CUDA_VISIBLE_DEVICES="", **ON_LOOPBACK)
     results = [json.loads(line) for line in output.splitlines() if line.startswith('["')]
-    assert len(results) == 2 * sum(len(FEATURES[name].wraps) for name in names)
+    assert len(results) == 2 * sum(len(FEATURES[name].targets()) for name in names)
     assert not [row for row in results if row[2] != ["right"] or {*row[3]} - {"right", "refused"}]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import itertools
 import os
 import sys
 import tempfile
@@ -283,23 +284,27 @@ def dtensor(sparse):
     )
 
 
+def chained(*uses):
+    return lambda sparse: itertools.chain.from_iterable(use(sparse) for use in uses)
+
+
+overlapped_zero = functools.partial(zero_redundancy, overlap=True)  # Before 2.13, it needs NCCL.
+
 USES = {
-    "torch.compile with freezing": freezing,
-    "Saved tensors": saved_tensors,
+    "Inputs of torch.compile": freezing,
+    "Activation checkpointing": saved_tensors,
     "gradcheck": gradcheck,
     "Collectives": collectives,
     "DTensor": dtensor,
     "State dicts": state_dicts,
     "Optimizers": optimizers,
     "Parameters and buffers": registration,
-    "Backward hooks of modules": module_hooks,
-    "ZeRO": zero_redundancy,
-    "ZeRO inside DDP's hook": functools.partial(zero_redundancy, overlap=True),
+    "ZeRO": chained(zero_redundancy, *[overlapped_zero] * (torch.__version__ >= "2.13")),
     "Optimizers inside DDP's hook": overlapped_optimizer,
     "Model averaging": model_averaging,
     "nn.init": initializers,
     "torch.func": transforms,
-    "Custom autograd functions": custom_functions,
+    "Custom autograd functions": chained(custom_functions, module_hooks, saved_tensors),
     "TorchScript": torchscript,
     "torch.export": export,
     "torch.compile": compiler,

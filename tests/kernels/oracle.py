@@ -2,7 +2,7 @@
 
 import torch
 
-from sparsemod.pattern import Pattern
+from sparsemod._pattern import Pattern
 
 FLOATING = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 COMPLEX = [torch.complex64, torch.complex128]

@@ -5,9 +5,9 @@ import torch
 from torch.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sparsemod import SparseParameter, kernels
-from sparsemod.kernels import backends, native
-from sparsemod.kernels.portable import cusparse, gather, panels
+from sparsemod import SparseParameter, _kernels, _native
+from sparsemod._kernels import backends
+from sparsemod._kernels.portable import cusparse, gather, panels
 from tests.kernels.oracle import at_entries, dense, draw, ring, scattered
 
 aten = torch.ops.aten
@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 @pytest.fixture(autouse=True)
 def cuda_route(monkeypatch):
-    monkeypatch.setattr(native, "library", None)
+    monkeypatch.setattr(_native, "library", None)
     monkeypatch.setitem(panels.PREFERRED, "cpu", cusparse)
     monkeypatch.setattr(panels, "_is_cpu_vector", lambda x, extent: False)
 
@@ -60,7 +60,7 @@ def test_deterministic_mode_avoids_it():
     try:
         assert panels.routines_for(ring(), draw(5, 3), 3) is gather
         values, x = draw(5), draw(5, 3)
-        torch.testing.assert_close(kernels.matmul(ring(), values, x), dense(ring(), values) @ x)
+        torch.testing.assert_close(_kernels.matmul(ring(), values, x), dense(ring(), values) @ x)
     finally:
         torch.use_deterministic_algorithms(False)
 

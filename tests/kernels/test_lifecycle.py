@@ -8,16 +8,16 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
-from sparsemod import kernels
-from sparsemod.kernels.portable import gather
+from sparsemod import _kernels
+from sparsemod._kernels.portable import gather
 from tests.kernels.oracle import assert_like_dense, dense, dense_reduce, draw, ring, scattered
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 
 def everything(pattern, values, x):
-    reduced = sum(kernels.reduce_matmul(pattern, values, x, name) for name in ("mean", "max"))
-    return kernels.matmul(pattern, values, x) + kernels.linear(pattern, values, x.T).T + reduced
+    reduced = sum(_kernels.reduce_matmul(pattern, values, x, name) for name in ("mean", "max"))
+    return _kernels.matmul(pattern, values, x) + _kernels.linear(pattern, values, x.T).T + reduced
 
 
 def assert_trains(pattern, function=everything):
@@ -35,7 +35,7 @@ def test_training_after_inference_mode():
     pattern = ring()
     with torch.inference_mode():
         everything(pattern, draw(5), draw(5, 5))
-        kernels.matmul(pattern, draw(5), draw(5, 5), transpose=True)
+        _kernels.matmul(pattern, draw(5), draw(5, 5), transpose=True)
     assert_trains(pattern)
 
 
@@ -69,20 +69,20 @@ def test_indices_may_move_to_shared_memory():
 def test_saved_tensor_hooks_see_only_what_is_needed():
     pattern, values, x, saved = ring(), draw(5), draw(5, 2), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), lambda t: t):
-        kernels.matmul(pattern, values, x.clone().requires_grad_())
-        kernels.matmul(pattern, values.requires_grad_(), x)
+        _kernels.matmul(pattern, values, x.clone().requires_grad_())
+        _kernels.matmul(pattern, values.requires_grad_(), x)
     assert saved == [values.shape, x.shape]
 
 
 def test_the_gradient_of_the_values_alone_builds_no_transpose():
     pattern = scattered(7, 5)
-    kernels.matmul(pattern, draw(pattern.nnz).requires_grad_(), draw(5, 3)).sum().backward()
+    _kernels.matmul(pattern, draw(pattern.nnz).requires_grad_(), draw(5, 3)).sum().backward()
     assert "transposed" not in pattern._caches
 
 
 def test_values_swapped_before_backward_raise():
     values, x = draw(5).requires_grad_(), draw(5, 5).requires_grad_()
-    result = kernels.matmul(ring(), values, x)
+    result = _kernels.matmul(ring(), values, x)
     values.data = draw(2)
     with pytest.raises(RuntimeError, match="one value per entry"):
         result.sum().backward()
@@ -111,8 +111,8 @@ def test_no_allocation_is_as_large_as_m_by_n_or_nnz_by_k(monkeypatch, dtype):
         for shape in [(pattern.nnz,), (size, width)]
     )
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        result = kernels.matmul(pattern, values, x) + kernels.linear(pattern, values, x.T).T
-        result += kernels.reduce_matmul(pattern, values, x, "mean" if dtype.is_complex else "max")
+        result = _kernels.matmul(pattern, values, x) + _kernels.linear(pattern, values, x.T).T
+        result += _kernels.reduce_matmul(pattern, values, x, "mean" if dtype.is_complex else "max")
         if is_trained:
             result.backward(result.detach())
     largest = max(event.self_cpu_memory_usage for event in profiler.events())
@@ -127,12 +127,12 @@ def test_no_allocation_is_as_large_as_m_by_n_or_nnz_by_k(monkeypatch, dtype):
 def test_operand_without_its_memory_raises(freed, layout, left):
     x = layout(draw(5, 5)).requires_grad_()
     operands = draw(5, dtype=x.dtype).requires_grad_(), x
-    result = kernels.matmul(ring(), *operands)
+    result = _kernels.matmul(ring(), *operands)
     operands[freed].untyped_storage().resize_(left)
     for call in (
-        lambda: kernels.matmul(ring(), *operands),
-        lambda: kernels.reduce_matmul(ring(), *operands, "max"),
-        lambda: kernels.reduce_matmul(ring(), *operands, "mean"),
+        lambda: _kernels.matmul(ring(), *operands),
+        lambda: _kernels.reduce_matmul(ring(), *operands, "max"),
+        lambda: _kernels.reduce_matmul(ring(), *operands, "mean"),
         lambda: result.sum().backward(),
     ):
         with pytest.raises(RuntimeError, match=f"resized to {left}"):

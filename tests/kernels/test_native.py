@@ -12,14 +12,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsemod import kernels
-from sparsemod.kernels import choice, native
-from sparsemod.kernels.portable import dense
-from sparsemod.pattern import Pattern
-from sparsemod.pattern.core import compact
-from sparsemod.pattern.encodings import BITMAP
-from sparsemod.pattern.ordering import sort_entries
-from sparsemod.tensor.sparse import wrap
+from sparsemod import _kernels, _native
+from sparsemod._kernels import backends, native
+from sparsemod._kernels.portable import dense
+from sparsemod._pattern import Pattern
+from sparsemod._pattern.core import compact
+from sparsemod._pattern.derived import sort_entries
+from sparsemod._pattern.encodings import BITMAP
+from sparsemod._tensor.sparse import wrap
 from tests.kernels.oracle import FLOATING, draw, from_mask, ring
 
 AWKWARD = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 30, 33, 48, 64, 65, 81, 100, 128, 129, 200, 257]
@@ -27,13 +27,13 @@ AWKWARD = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 30, 33, 48, 64, 65, 81, 100, 128,
 
 @contextmanager
 def using(library, threads=2):
-    before = native.library, torch.get_num_threads()
-    native.library = library
+    before = _native.library, torch.get_num_threads()
+    _native.library = library
     torch.set_num_threads(threads)
     try:
         yield
     finally:
-        native.library = before[0]
+        _native.library = before[0]
         torch.set_num_threads(before[1])
 
 
@@ -52,7 +52,7 @@ def every_kernel(pattern, values, x, grad, transpose):
     results = []
     for needs in [(True, True), (True, False), (False, True)]:
         leaves = [t.detach().requires_grad_(n) for t, n in zip((values, x), needs, strict=True)]
-        y = kernels.matmul(pattern, *leaves, transpose)
+        y = _kernels.matmul(pattern, *leaves, transpose)
         results += [y, *torch.autograd.grad(y, [t for t in leaves if t.requires_grad], grad)]
     return results
 
@@ -118,12 +118,14 @@ def bitmaps(choose):
 @given(bitmaps(), extents, st.sampled_from([1, 2, 3]), st.booleans(), dtypes, st.integers(0, 2))
 def test_every_way_to_multiply_a_bitmap(build, pattern, extent, threads, transpose, dtype, at):
     def way_for(pattern, x, extent, transpose, dots):
-        way = (choice.SWEEP, choice.DENSE, choice.FEW_TOKENS)[at] if pattern.encoding else None
-        return choice.SWEEP if way is choice.FEW_TOKENS and (dots or 1 not in extent) else way
+        way = (
+            (backends.SWEEP, backends.DENSE, backends.FEW_TOKENS)[at] if pattern.encoding else None
+        )
+        return backends.SWEEP if way is backends.FEW_TOKENS and (dots or 1 not in extent) else way
 
     assert compact(pattern.indices, pattern.shape).encoding.column_bytes == BITMAP
     with (
-        mock.patch.object(choice, "way_for", way_for),
+        mock.patch.object(backends, "way_for", way_for),
         mock.patch.object(dense, "PANEL_ELEMENTS", 9999),
     ):
         assert_agrees(build, pattern, *extent, threads, transpose, dtype=dtype)
@@ -186,7 +188,7 @@ def test_extremes_and_their_winners(build, pattern, batch, width, largest):
     results = []
     for library in (build, None):
         with using(library):
-            best, winners = kernels.backends.extremes(pattern, values, x, largest)
+            best, winners = backends.extremes(pattern, values, x, largest)
         results.append((best, winners.masked_fill(best.isnan(), -1)))  # Any NaN may win.
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
@@ -229,7 +231,7 @@ def test_sizes_past_int32_take_the_portable_path(build):
 
 
 def test_environment_variable_forces_the_portable_path():
-    script = "from sparsemod.kernels import native; print(native.build, native.library)"
+    script = "from sparsemod import _native; print(_native.build, _native.library)"
     environment = {**os.environ, "SPARSEMOD_PORTABLE": "1"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output.split() == ["portable", "None"]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sparsemod import kernels
+from sparsemod import _kernels
 from tests.kernels.oracle import (
     assert_like_dense,
     at_entries,
@@ -29,10 +29,10 @@ class Everything(torch.nn.Module):
         self.pattern = pattern
 
     def forward(self, values, x):
-        hidden = kernels.matmul(self.pattern, values, x)
-        values = values + kernels.sampled(self.pattern, hidden, x)
-        x = kernels.linear(self.pattern, values, hidden.T, transpose=True).T.tanh()
-        mean, top = (kernels.reduce_matmul(self.pattern, values, x, r) for r in ("mean", "max"))
+        hidden = _kernels.matmul(self.pattern, values, x)
+        values = values + _kernels.sampled(self.pattern, hidden, x)
+        x = _kernels.linear(self.pattern, values, hidden.T, transpose=True).T.tanh()
+        mean, top = (_kernels.reduce_matmul(self.pattern, values, x, r) for r in ("mean", "max"))
         return mean + top
 
     def reference(self, values, x):
@@ -60,7 +60,7 @@ def test_compiles_as_one_graph_and_follows_a_new_pattern(pattern):
 def test_compiled_complex_gradients_are_conjugated():
     pattern = ring()
     compiled = torch.compile(
-        lambda v, x: kernels.matmul(pattern, v, x), fullgraph=True, backend="aot_eager"
+        lambda v, x: _kernels.matmul(pattern, v, x), fullgraph=True, backend="aot_eager"
     )
     assert_like_dense(
         compiled, lambda v, x: dense(pattern, v) @ x, *operands(pattern, dtype=torch.complex128)
@@ -71,7 +71,7 @@ def test_compiled_complex_gradients_are_conjugated():
 def test_a_transform_inside_a_compiled_function(transform):
     pattern = ring()
     values, x = operands(pattern)
-    ours = transform(lambda v, x: kernels.matmul(pattern, v, x))
+    ours = transform(lambda v, x: _kernels.matmul(pattern, v, x))
     expected = transform(lambda v, x: dense(pattern, v) @ x)(values, x)
     compiled = torch.compile(ours, backend="aot_eager")
     if torch.__version__ < "2.13":  # Where any graph break inside `jacrev` gives zeros.

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
-from sparsemod import kernels
-from sparsemod.kernels.portable import csr, cusparse, gather, panels
+from sparsemod import _kernels
+from sparsemod._kernels.portable import csr, cusparse, gather, panels
 from tests.kernels.oracle import (
     COMPLEX,
     FLOATING,
@@ -34,14 +34,14 @@ def assert_products_like_dense(pattern, dtype, transpose, device="cpu"):
 
     for shape in [(size,), (size, 1), (size, 5), (size, 0), (2, 3, size, 9), (0, size, 2)]:
         assert_like_dense(
-            lambda v, x: kernels.matmul(placed, v, x, transpose),
+            lambda v, x: _kernels.matmul(placed, v, x, transpose),
             lambda v, x: matrix(v) @ x,
             values,
             draw(*shape, dtype=dtype).to(device),
         )
     for shape in [(size,), (5, size), (2, 35, size), (0, size)]:
         assert_like_dense(
-            lambda v, x: kernels.linear(placed, v, x, transpose),
+            lambda v, x: _kernels.linear(placed, v, x, transpose),
             lambda v, x: x @ matrix(v).T,
             values,
             draw(*shape, dtype=dtype).to(device),
@@ -93,7 +93,7 @@ def test_sampled(name, dtype):
     pattern = PATTERNS[name]()
     for width in (0, 1, 5):
         assert_like_dense(
-            lambda a, b: kernels.sampled(pattern, a, b),
+            lambda a, b: _kernels.sampled(pattern, a, b),
             lambda a, b: at_entries(pattern, a @ b.T),
             *(draw(size, width, dtype=dtype) for size in pattern.shape),
         )
@@ -105,16 +105,16 @@ def test_integers_are_exact_and_wrap_as_dense_ones_do(pattern, dtype):
     values = draw(pattern.nnz, dtype=dtype) + torch.iinfo(dtype).max // 3
     a, b = (draw(size, 3, dtype=dtype) for size in pattern.shape)
     matrix = dense(pattern, values)
-    torch.testing.assert_close(kernels.matmul(pattern, values, b), matrix @ b)
-    torch.testing.assert_close(kernels.linear(pattern, values, a.T, True), a.T @ matrix)
-    torch.testing.assert_close(kernels.linear(pattern, values, a[:, 0], True), a[:, 0] @ matrix)
-    torch.testing.assert_close(kernels.sampled(pattern, a, b), at_entries(pattern, a @ b.T))
+    torch.testing.assert_close(_kernels.matmul(pattern, values, b), matrix @ b)
+    torch.testing.assert_close(_kernels.linear(pattern, values, a.T, True), a.T @ matrix)
+    torch.testing.assert_close(_kernels.linear(pattern, values, a[:, 0], True), a[:, 0] @ matrix)
+    torch.testing.assert_close(_kernels.sampled(pattern, a, b), at_entries(pattern, a @ b.T))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_types_accumulate_in_float32(dtype):
     ones = torch.ones(4096, dtype=dtype)  # In either type, 2048 + 1 is 2048.
-    assert kernels.matmul(from_mask(torch.ones(1, 4096)), ones, ones).item() == 4096
+    assert _kernels.matmul(from_mask(torch.ones(1, 4096)), ones, ones).item() == 4096
 
 
 LAYOUTS = {
@@ -132,11 +132,11 @@ def test_operands_that_do_not_lie_in_memory_as_they_read(name, dtype):
     pattern = ring()
     odd = [LAYOUTS[name](draw(*shape, dtype=dtype)) for shape in [(5,), (5, 5), (5, 5)]]
     values, x, y = (torch.empty(t.shape, dtype=dtype).copy_(t) for t in odd)
-    torch.testing.assert_close(kernels.matmul(pattern, *odd[:2]), dense(pattern, values) @ x)
-    torch.testing.assert_close(kernels.sampled(pattern, *odd[1:]), at_entries(pattern, x @ y.T))
+    torch.testing.assert_close(_kernels.matmul(pattern, *odd[:2]), dense(pattern, values) @ x)
+    torch.testing.assert_close(_kernels.sampled(pattern, *odd[1:]), at_entries(pattern, x @ y.T))
     leaves = values.requires_grad_(), x.requires_grad_()
     torch.testing.assert_close(
-        torch.autograd.grad(kernels.linear(pattern, *leaves), leaves, odd[2]),
+        torch.autograd.grad(_kernels.linear(pattern, *leaves), leaves, odd[2]),
         torch.autograd.grad(x @ dense(pattern, values).T, leaves, y),
     )
 
@@ -148,7 +148,7 @@ def test_only_stored_entries_meet_inf_and_nan(transpose, width, dtype):
     pattern = from_mask(torch.eye(4))
     values = torch.tensor([0, 2, 2, 2], dtype=dtype, requires_grad=True)
     x = torch.tensor([math.inf, math.inf, math.nan, 1], dtype=dtype)[:, None].repeat(1, width)
-    result = kernels.matmul(pattern, values, x.requires_grad_(), transpose)
+    result = _kernels.matmul(pattern, values, x.requires_grad_(), transpose)
     result.backward(x.detach())
     for got in (result, x.grad):
         torch.testing.assert_close(got, values[:, None] * x, equal_nan=True)
@@ -161,9 +161,9 @@ def test_second_derivatives(pattern, dtype):
     values = draw(pattern.nnz, dtype=dtype).requires_grad_()
     a, b = (draw(size, 2, dtype=dtype).requires_grad_() for size in pattern.shape)
     for function, operands in [
-        (lambda v, x: kernels.matmul(pattern, v, x), (values, b)),
-        (lambda v, x: kernels.linear(pattern, v, x.T, True), (values, a)),
-        (lambda a, b: kernels.sampled(pattern, a, b), (a, b)),
+        (lambda v, x: _kernels.matmul(pattern, v, x), (values, b)),
+        (lambda v, x: _kernels.linear(pattern, v, x.T, True), (values, a)),
+        (lambda a, b: _kernels.sampled(pattern, a, b), (a, b)),
     ]:
         assert gradcheck(function, operands, fast_mode=True)
         assert gradgradcheck(function, operands, fast_mode=True)
@@ -174,13 +174,13 @@ def test_second_derivatives(pattern, dtype):
 def test_results_can_be_changed_in_place(shape, dtype):
     pattern = ring()
     assert_like_dense(
-        lambda v, x: kernels.matmul(pattern, v, x).mul_(2),
+        lambda v, x: _kernels.matmul(pattern, v, x).mul_(2),
         lambda v, x: 2 * dense(pattern, v) @ x,
         draw(5, dtype=dtype),
         draw(*shape, dtype=dtype),
     )
     assert_like_dense(
-        lambda a, b: kernels.sampled(pattern, a, b).mul_(2),
+        lambda a, b: _kernels.sampled(pattern, a, b).mul_(2),
         lambda a, b: 2 * at_entries(pattern, a @ b.T),
         *draw(2, 5, 3, dtype=dtype),
     )

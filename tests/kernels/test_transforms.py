@@ -5,7 +5,7 @@ import torch
 from torch import func
 from torch.autograd import forward_ad
 
-from sparsemod import kernels
+from sparsemod import _kernels
 from tests.kernels.oracle import at_entries, dense, dense_reduce, draw, ring, scattered
 
 
@@ -21,24 +21,24 @@ def case(request, pattern):
     values, x, name = draw(pattern.nnz), draw(columns, 2), request.param
     if name == "sampled":
         return (
-            lambda a, b: kernels.sampled(pattern, a, b),
+            lambda a, b: _kernels.sampled(pattern, a, b),
             lambda a, b: at_entries(pattern, a @ b.T),
             (draw(rows, 2), x),
         )
     if name == "linear":
         return (
-            lambda v, x: kernels.linear(pattern, v, x, transpose=True),
+            lambda v, x: _kernels.linear(pattern, v, x, transpose=True),
             lambda v, x: x @ dense(pattern, v),
             (values, draw(2, rows)),
         )
     if name in ("mean", "max"):
         return (
-            lambda v, x: kernels.reduce_matmul(pattern, v, x, name),
+            lambda v, x: _kernels.reduce_matmul(pattern, v, x, name),
             lambda v, x: dense_reduce(pattern, v, x, name),
             (values, x),
         )
     return (
-        lambda v, x: kernels.matmul(pattern, v, x),
+        lambda v, x: _kernels.matmul(pattern, v, x),
         lambda v, x: dense(pattern, v) @ x,
         (values, x if name == "matmul" else x[:, 0]),
     )

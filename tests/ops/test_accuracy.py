@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from sparsemod import Sparse, SparseParameter
-from sparsemod.kernels import native
+from sparsemod import Sparse, SparseParameter, _native
 from tests.helpers import coo, densify
 
 LENGTHS = {torch.bfloat16: 5000, torch.float16: 5000, torch.float32: 300_000}
@@ -37,7 +36,7 @@ OPERATIONS = {
 @pytest.fixture(params=["portable", "native"])
 def backend(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(native, "library", None)
+        monkeypatch.setattr(_native, "library", None)
 
 
 def assert_accurate(operation, reference, W, v):

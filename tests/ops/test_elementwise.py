@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from sparsemod import PatternMismatchError, Sparse, SparseBuffer, SparseParameter
-from sparsemod.tensor.pointwise import PREDICATES, ZERO_FILLING, ZERO_PRESERVING
+from sparsemod._ops.elementwise import PREDICATES, ZERO_FILLING, ZERO_PRESERVING
 from tests.helpers import assert_holds, assert_like_dense, each_matrix, ring, scattered
 
 

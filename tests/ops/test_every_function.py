@@ -12,9 +12,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from sparsemod import Sparse
-from sparsemod.errors import name_of
-from sparsemod.tensor.sparse import describe
-from sparsemod.tensor.table import HANDLERS
+from sparsemod._errors import name_of
+from sparsemod._tensor.sparse import HANDLERS, describe
 from tests.helpers import densify, ring
 
 FUNCTIONS = list(dict.fromkeys(f for group in get_overridable_functions().values() for f in group))

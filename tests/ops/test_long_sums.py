@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from sparsemod import Sparse
-from sparsemod.kernels import convolutions, native
-from sparsemod.kernels.native import shifts
-from sparsemod.kernels.portable import patches
+from sparsemod import Sparse, _native
+from sparsemod._kernels import convolutions
+from sparsemod._kernels.native import shifts
+from sparsemod._kernels.portable import patches
 from tests.helpers import assert_like_dense, densify, ring
 from tests.kernels.conftest import backend  # noqa: F401
 
@@ -125,7 +125,9 @@ BATCHES = {
 @pytest.mark.parametrize("name", BATCHES)
 def test_gradient_over_a_long_batch(name, trains_input, monkeypatch):
     # So small a weight would go to PyTorch's own convolution.
-    monkeypatch.setattr(convolutions, "_quickest", lambda *_: shifts if native.library else patches)
+    monkeypatch.setattr(
+        convolutions, "_quickest", lambda *_: shifts if _native.library else patches
+    )
     (product, shape), W = BATCHES[name], Sparse(ring().float())
     values, x = W.values().requires_grad_(), torch.ones(shape, requires_grad=trains_input)
     result = product(W.with_values(values), x)

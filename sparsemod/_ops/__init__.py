@@ -1,0 +1,21 @@
+"""The handlers of `Sparse`: a family of operations in a file, which registers them on import."""
+
+from sparsemod._ops import (  # noqa: F401
+    arithmetic,
+    autograd,
+    convolution,
+    decompositions,
+    einsum,
+    elementwise,
+    indexing,
+    inplace,
+    matmul,
+    metadata,
+    movement,
+    norms,
+    recurrent,
+    reduce,
+    shapes,
+    softmax,
+    structure,
+)

@@ -1,0 +1,1 @@
+"""All that exists because of ``torch_sparse.SparseTensor``. None of it needs that package."""

@@ -1,0 +1,372 @@
+"""``DistributedDataParallel``. Its reducer sees the values; here ranks agree on the patterns.
+
+The constructor gives all ranks the patterns of rank 0. From then on, parameters cost nothing until
+one changes: the next forward pass compares the ranks, and makes new buckets if it has to. Buffers
+are compared whenever their values are synced, in `_collectives`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from sparsemod._errors import UnregisteredSparseWarning, unsupported, warn_caller
+from sparsemod._patches import patch
+from sparsemod._pattern.caches import lasting
+from sparsemod._state.change import RETIRED_BY, accumulator, observe
+from sparsemod._state.modules import find_unregistered, has_sparse
+from sparsemod._tensor import Sparse
+from sparsemod._tensor.changes import clock
+from sparsemod._tensor.handlers import instances
+from sparsemod._tensor.tracing import uncompiled
+from sparsemod._tensor.tripwire import disarmed
+from sparsemod.distributed._ranks import (
+    adopt_from_rank_zero,
+    rendezvous,
+    require_agreement,
+    require_equal,
+    require_sparse_everywhere,
+    summary,
+)
+
+_MODULE = "torch.nn.parallel.distributed"
+_DDP = f"{_MODULE}:DistributedDataParallel"
+_JOIN = "torch.distributed.algorithms.join:Join"
+_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
+_STEPPING_HOOKS = (f"{_HOOKS}.ddp_zero_hook", f"{_HOOKS}.optimizer_overlap_hooks")
+_WAY_OUT = "Change it on all ranks alike, or use `set_pattern_`, which gives them rank 0's pattern."
+
+feature = patch.Feature("DistributedDataParallel", _MODULE, [f"{_DDP}.__init__"])
+feature.override(_JOIN, "__enter__", "__exit__")
+
+_replicas: weakref.WeakKeyDictionary[Any, Replica] = weakref.WeakKeyDictionary()
+_found_dense: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # And when.
+_inside_join: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Replica:
+    """This rank's model under one DDP wrapper. It is an `Observer` of its sparse tensors."""
+
+    def __init__(self, ddp: Any, *, is_late: bool) -> None:
+        """With `is_late`, patterns may have changed since the wrapper built its reducer."""
+        self._ddp: Callable[[], Any] = weakref.ref(ddp)
+        self._reduced, self._has_sparse_gradient = ddp._build_params_for_reducer()
+        self._names = ddp._build_debug_param_to_name_mapping(self._reduced)
+        self._is_training, self._replaced_by = self._is_in_forward(), ""
+        self._is_syncing = self._was_syncing = True  # In the last pass; and in the one before too.
+        self._moment, self._conversion = (-1, 0) if is_late else (clock.now, clock.last_conversion)
+        parameters = self.observe()
+        if is_late:
+            parameters = {name: W for name, W in parameters.items() if W._change is None}
+        self._summaries, self._accumulators = _summaries(parameters), _accumulators(parameters)
+        _replicas[ddp] = self
+
+    @property
+    def group(self) -> Any:
+        return self._ddp().process_group
+
+    @property
+    def is_joining(self) -> bool:
+        """Whether some ranks may have run out of inputs, and no longer listen."""
+        return self._ddp() in _inside_join
+
+    def synced(self) -> dict[str, Tensor]:
+        """The tensors whose values DDP keeps equal, dense ones too."""
+        ddp = self._ddp()
+        return _synced(ddp.module, ddp.parameters_to_ignore, ddp.broadcast_buffers)
+
+    def observe(self) -> dict[str, Sparse]:
+        """Observe the model's sparse tensors, and return those whose gradients DDP averages."""
+        reduced = set(map(id, self._reduced))
+        named = _sparse(dict(self._ddp().module.named_parameters()))
+        parameters = {name: W for name, W in named.items() if id(W) in reduced}
+        for tensor in (_sparse(self.synced()) | parameters).values():
+            observe(tensor, self)
+        return parameters
+
+    def objection(self, is_resize: bool) -> str | None:
+        ddp = self._ddp()
+        if not dist.is_initialized():
+            return None
+        if any(getattr(hook, "__module__", "") in _STEPPING_HOOKS for hook, _ in ddp._comm_hooks):
+            return "while a communication hook steps the optimizer. Load before registering it."
+        if not is_resize:
+            return None
+        if self.is_joining:
+            return "inside `Join`, where ranks without inputs could not follow. Change it outside."
+        is_synced = self._was_syncing if self._is_in_forward() else self._is_syncing
+        if not (is_synced and ddp.require_backward_grad_sync):
+            return (
+                "while DistributedDataParallel accumulates gradients under `no_sync`. Change it "
+                "after the backward pass that averages them."
+            )
+        if ddp.mixed_precision is not None:
+            return "under DDP's `mixed_precision`. Use `torch.autocast` instead."
+        return None
+
+    def after_change(self) -> None:
+        """Lightning's training step runs inside the forward pass, and may go on to backward."""
+        if self._is_training and self._is_in_forward() and self._catch_up():
+            self._ddp().reducer.prepare_for_forward()
+
+    def before_forward(self) -> None:
+        # One rank alone may load other weights to evaluate them, and put the old ones back.
+        self._is_training = torch.is_grad_enabled()
+        if self._is_training:
+            self._catch_up()
+            is_syncing = self._ddp().require_backward_grad_sync
+            self._was_syncing, self._is_syncing = self._is_syncing and is_syncing, is_syncing
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """A pass in this context is no training step, and leaves the wrapper as it was."""
+        self._catch_up()
+        ddp = self._ddp()
+        kept = ddp.static_graph, ddp.require_forward_param_sync
+        flags = self._is_training, self._is_syncing, self._was_syncing
+        ddp.static_graph = False  # Or it would learn from a pass that accumulates nothing.
+        try:
+            with ddp.no_sync():
+                yield
+        finally:
+            ddp.static_graph, ddp.require_forward_param_sync = kept
+            self._is_training, self._is_syncing, self._was_syncing = flags
+
+    def _is_in_forward(self) -> bool:
+        return DistributedDataParallel._get_active_ddp_module() is self._ddp()
+
+    def _catch_up(self) -> bool:
+        """Compare the ranks if a pattern has changed. Return whether the reducer is a new one."""
+        ddp, now = self._ddp(), clock.now
+        if self._conversion != clock.last_conversion:
+            self._conversion = clock.last_conversion
+            for cause in _replacers(ddp):
+                self._accumulators = {"": None}
+                self._replaced_by = self._replaced_by if cause == "prune_" else cause
+        if self._replaced_by:
+            raise RuntimeError(
+                f"`{self._replaced_by}` has replaced parameters after DistributedDataParallel "
+                "wrapped the model, so their gradients would not be averaged. Wrap it anew."
+            )
+        if self._moment == now:
+            return False
+        parameters = self.observe()
+        summaries = _summaries(parameters)
+        is_stale = _accumulators(parameters) != self._accumulators  # The reducer has hooks on them.
+        if is_stale or summaries != self._summaries:
+            change = "another number of entries" if is_stale else "another pattern"
+            occasion = f"a sparse parameter under DistributedDataParallel took {change}"
+            require_equal(rendezvous(summaries, occasion, self.group, ddp.device), _WAY_OUT)
+        if is_stale:
+            _refuse_mixed_precision(ddp.mixed_precision, parameters)
+            self._rebuild_reducer()
+        self._moment, self._summaries = now, summaries
+        self._accumulators = _accumulators(parameters)
+        return is_stale
+
+    def _rebuild_reducer(self) -> None:
+        ddp = self._ddp()
+        ddp._check_reducer_finalized()
+        hook_name = ddp._get_ddp_logging_data().get("comm_hook")
+        ddp._remove_autograd_hooks()
+        # One that is frozen for the moment, as in a GAN, has to be reduced again when it trains.
+        frozen = [each for each in self._reduced if not each.requires_grad]
+        with lasting():
+            try:
+                for parameter in frozen:
+                    parameter.requires_grad_(True)
+                ddp._ddp_init_helper(
+                    self._reduced, self._has_sparse_gradient, self._names, ddp.static_graph
+                )
+            finally:
+                for parameter in frozen:
+                    parameter.requires_grad_(False)
+        ddp._has_rebuilt_buckets = False
+        if ddp.static_graph:
+            ddp.static_graph = False
+            ddp._set_static_graph()
+        hooks, ddp._comm_hooks = ddp._comm_hooks, []
+        for hook, state in hooks:
+            _restart_power_sgd(state)
+            ddp.register_comm_hook(state, hook)
+        for kind in dist.BuiltinCommHookType.__members__.values():
+            if str(kind) == hook_name:
+                ddp._register_builtin_comm_hook(kind)
+
+
+def _restart_power_sgd(state: Any) -> None:
+    """It keeps tensors for each bucket, and must let the reducer settle on its buckets first."""
+    if hasattr(state, "start_powerSGD_iter"):
+        state.error_dict, state.p_memory_dict, state.q_memory_dict = {}, {}, {}
+        state.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + 2)
+
+
+def _sparse(tensors: Mapping[str, Tensor]) -> dict[str, Sparse]:
+    return {name: each for name, each in tensors.items() if isinstance(each, Sparse)}
+
+
+def _synced(module: nn.Module, ignored: Container[str], with_buffers: bool) -> dict[str, Tensor]:
+    named = *module.named_parameters(), *(module.named_buffers() if with_buffers else ())
+    return {name: each for name, each in named if name not in ignored}
+
+
+def _summaries(tensors: Mapping[str, Sparse]) -> dict[str, str]:
+    return {name: summary(tensor) for name, tensor in tensors.items()}
+
+
+def _accumulators(parameters: Mapping[str, Sparse]) -> dict[str, object]:
+    return {name: accumulator(W) for name, W in parameters.items()}
+
+
+def _replacers(ddp: Any) -> set[str]:
+    """The calls that have made parameters sparse or dense since the reducer was built."""
+    buckets = ddp.reducer._get_zeros_like_grad_buckets() if clock.last_conversion else ()
+    held = (vars(each) for bucket in buckets for each in bucket.parameters())
+    return {attributes[RETIRED_BY] for attributes in held if RETIRED_BY in attributes}
+
+
+def replicas_of(tensor: Sparse) -> list[Replica]:
+    """Those that keep `tensor` equal across ranks, while there are ranks to agree with."""
+    return list(tensor._observers) if tensor._observers and dist.is_initialized() else []
+
+
+def replicas_around(model: nn.Module) -> list[Replica]:
+    """Those that all ranks can find from `model`. Nothing leads from a dense one to its wrapper."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    candidates = *model.modules(), DistributedDataParallel._get_active_ddp_module()
+    wrappers = [each for each in candidates if isinstance(each, DistributedDataParallel)]
+    found = [_replicas.get(ddp) or Replica(ddp, is_late=True) for ddp in wrappers]
+    found += [each for W in instances(Sparse, [*model.parameters()]) for each in replicas_of(W)]
+    return list(dict.fromkeys(found))
+
+
+def name_under_ddp(tensor: Sparse) -> str | None:
+    """For an error message."""
+    named = (item for ddp in [*_replicas, *_found_dense] for item in ddp.module.named_buffers())
+    return next((name for name, each in named if each is tensor), None)
+
+
+def _wraps_any_kind_of_sparse(arguments: Sequence[Any]) -> bool:
+    modules = [each for each in arguments[1:] if isinstance(each, nn.Module)]
+    return any(has_sparse(module) or find_unregistered(module) for module in modules)
+
+
+@feature.wrap(f"{_DDP}.__init__", _wraps_any_kind_of_sparse)
+def construct(
+    original: Callable[..., None], ddp: Any, module: nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    """Gives every rank the patterns of rank 0 first, and warns of unregistered tensors. DDP
+    compares only the numbers of values, so it would refuse another nnz and pass another shape."""
+    _warn_of_unregistered(module)
+    names = list(inspect.signature(original).parameters)[2:]
+    options = dict(zip(names, args, strict=False)) | kwargs
+    if instances(Sparse, options.get("delay_all_reduce_named_params")):
+        way_out = "Leave it out of that list: DDP then reduces it with the other parameters."
+        raise unsupported("delay_all_reduce_named_params", "takes no sparse parameter", way_out)
+    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    _refuse_mixed_precision(
+        options.get("mixed_precision"), _sparse(_synced(module, ignored, False))
+    )
+
+    buffers, mesh = options.get("broadcast_buffers"), options.get("device_mesh")
+    with_buffers = options.get("forward_sync_buffers") is not None or buffers is None or buffers
+    synced = _sparse(_synced(module, ignored, with_buffers))
+    if options.get("init_sync", True) and synced:
+        group = options.get("process_group") if mesh is None else mesh.get_group(0)
+        name, first = next(iter(synced.items()))
+        require_sparse_everywhere(name, group, first.device)
+        adopt_from_rank_zero(synced, group)
+    original(ddp, module, *args, **kwargs)
+    if "reducer" in vars(ddp) and has_sparse(module):
+        reduced = Replica(ddp, is_late=False).observe()
+        if options.get("init_sync", True):
+            require_agreement(
+                {name: W for name, W in reduced.items() if name not in synced},
+                ddp.process_group,
+                "DDP averages its gradient although it is on the ignore list: list a tied "
+                "parameter under each of its names, and one of the outermost module as both 'W' "
+                "and '.W'.",
+            )
+
+
+def _refuse_mixed_precision(setting: object, parameters: Mapping[str, Sparse]) -> None:
+    if parameters and setting is not None:
+        problem = f"cannot serve the sparse parameter `{next(iter(parameters))}`"
+        raise unsupported("mixed_precision", problem, "Use `torch.autocast` instead.")
+
+
+def _warn_of_unregistered(module: nn.Module) -> None:
+    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    names = [name for name in find_unregistered(module) if name not in ignored]
+    if names:
+        warn_caller(
+            f"{type(module).__name__} holds sparse tensors that DistributedDataParallel cannot "
+            f"keep equal across ranks: {', '.join(names)}. Wrap each in `SparseParameter` or "
+            "`SparseBuffer`, or call `sparsemod.register_sparse(model)` before wrapping.",
+            UnregisteredSparseWarning,
+        )
+
+
+def _may_be_sparse(arguments: Sequence[Any]) -> bool:
+    ddp = arguments[0]
+    return ddp in _replicas or _found_dense.get(ddp) != clock.last_conversion
+
+
+@uncompiled
+@feature.wrap(f"{_DDP}._pre_forward", _may_be_sparse)
+def follow_patterns(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Compares the ranks if a pattern has changed, and makes new buckets for another nnz. It also
+    finds a wrapper that was copied, or whose model was dense. A forward hook would miss a direct
+    call of `forward`."""
+    if ddp not in _replicas:
+        if "reducer" in vars(ddp) and (has_sparse(ddp.module) or _replacers(ddp)):
+            Replica(ddp, is_late=True)
+        _found_dense[ddp] = clock.last_conversion
+    if ddp in _replicas:
+        _replicas[ddp].before_forward()
+    return original(ddp, *args, **kwargs)
+
+
+@feature.wrap(f"{_JOIN}.__init__", patch.always)
+def watch_join(original: Callable[..., None], join: Any, *args: Any, **kwargs: Any) -> None:
+    """Notes when nnz has to stay. A DDP wrapper shows no sign that its `Join` has ended."""
+    original(join, *args, **kwargs)
+    patch.specialize(join, _WatchedJoin)
+
+
+class _WatchedJoin:
+    def __enter__(self: Any, **options: Any) -> Any:
+        _inside_join.update(instances(DistributedDataParallel, self._enable and self._joinables))
+        return super().__enter__(**options)  # type: ignore[misc]
+
+    def __exit__(self: Any, *exception: Any, **options: Any) -> Any:
+        _inside_join.difference_update(instances(DistributedDataParallel, self._joinables))
+        return super().__exit__(*exception, **options)  # type: ignore[misc]
+
+
+_OVERLAP = f"{_HOOKS}.optimizer_overlap_hooks"
+
+
+overlap = patch.Feature("Optimizers inside DDP's hook", _OVERLAP)
+
+
+@overlap.wrap(f"{_OVERLAP}:_OptimizerHookState.__init__", patch.always)
+def step_values(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
+    """Shows its functional optimizer the values, which is what a bucket has gradients for."""
+    original(state, *args, **kwargs)
+    step = state.functional_optimizer.step_param
+
+    def step_param(parameter: Tensor, gradient: Tensor | None) -> None:
+        with disarmed() if isinstance(parameter, Sparse) else contextlib.nullcontext():
+            step(parameter, gradient)
+
+    state.functional_optimizer.step_param = step_param

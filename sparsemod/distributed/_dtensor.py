@@ -1,0 +1,58 @@
+"""``DTensor`` and tensor parallelism."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sparsemod._errors import unsupported
+from sparsemod._patches import patch
+from sparsemod._patches.custom_functions import FUNCTION_HANDLERS
+from sparsemod._tensor import Sparse
+
+_MODULE = "torch.distributed.tensor"
+
+feature = patch.Feature("DTensor", _MODULE, [f"{_MODULE}:DTensor.from_local"])
+
+
+feature.override(f"{_MODULE}._api:_FromTorchTensor", "forward")
+
+
+@feature.setup
+def _guard_from_local() -> None:
+    FUNCTION_HANDLERS[patch.locate(feature.overrides[0])[0]] = _refuse_local_tensor
+
+
+def _refuse_local_tensor(*args: Any) -> None:
+    """`from_local` calls no operator that could trip."""
+    raise unsupported(
+        "DTensor.from_local",
+        "would take a sparse tensor for the vector of its values",
+        "Use `sparsemod.distributed.from_local`, or pass `W.values()` or `W.to_dense()`.",
+    )
+
+
+styles = patch.Feature("Tensor parallelism", _MODULE, [f"{_MODULE}.parallel:parallelize_module"])
+
+
+@styles.wrap(f"{_MODULE}:distribute_tensor")
+def distribute_entries(
+    original: Any,
+    tensor: Sparse,
+    device_mesh: Any = None,
+    placements: Any = None,
+    *,
+    src_data_rank: int | None = 0,
+) -> Sparse:
+    """Shares out the entries, also for `ColwiseParallel` and `RowwiseParallel`. One layout serves
+    both, and is even however skewed the rows are."""
+    from sparsemod.distributed import distribute
+
+    if src_data_rank or not placements or not all(each.is_shard() for each in placements):
+        raise unsupported(
+            "distribute_tensor",
+            f"only shards the first rank's sparse tensor, but got the placements {placements} and "
+            f"src_data_rank={src_data_rank}",
+            "Use `sparsemod.distributed.distribute(W, mesh)`, or keep it whole on every rank.",
+        )
+    is_done = tensor._pattern.is_sharded and tensor.device_mesh == device_mesh  # type: ignore[attr-defined]
+    return tensor if is_done else distribute(tensor, device_mesh)

@@ -1,5 +1,0 @@
-"""Where the entries of a sparse tensor are. Nothing outside this package owns structure."""
-
-from sparsemod.pattern.core import Pattern
-
-__all__ = ["Pattern"]
