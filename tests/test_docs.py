@@ -11,7 +11,7 @@ import torch
 from tests.distributed.launch import ON_LOOPBACK
 from tests.helpers import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -50,7 +50,7 @@ def test_shell_blocks_name_real_targets(page):
             assert " ".join([program, *arguments]) in ("pip install .", "python -m sparsemod check")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_blocks_are_of_a_tested_kind_and_links_resolve(page):
     text = page.read_text()
     assert text.count("```") == 2 * len(blocks(page, "(?:python|sh)"))
