@@ -15,103 +15,90 @@ INTRODUCTION = """\
 
 <!-- Generated from the table of handlers by `make docs`. -->
 
-These are the functions, methods and attributes that take a sparse tensor, under whichever of
-`torch`, `Tensor`, `torch.nn.functional`, `torch.linalg` and `torch.sparse` has the name. Any other
-raises `NotImplementedError`. They follow [the rules](guide.md#the-rules), are differentiable where
-the dense ones are, and cost O(nnz), or a sort of the entries, unless their result is dense.
-[The reference](reference.md) has the methods that `Sparse` adds.
+These take a sparse tensor, in whichever of `torch`, `Tensor`, `torch.nn.functional`, `torch.linalg`
+and `torch.sparse` has the name. So do their aliases and Python operators. Others raise
+`NotImplementedError`. They are differentiable where the dense ones are, and cost O(nnz), or a sort,
+unless their result is dense. `abs(_)` stands for `abs` and `abs_`.
 """
 
+# A family without a title continues the section before it.
 FAMILIES = {
     "matmul": (
         "Products",
-        "Either operand, or both, may be a sparse vector, matrix or batch. Sparse times sparse is "
-        "sparse, unless it is a number. `torch.sparse.mm(W, x, reduce)` takes sum, mean, amin and "
-        "amax over the stored entries of a matrix.",
+        "Either operand may be a sparse vector, matrix or batch, of floating, complex or integer "
+        "values. Half precision accumulates in float32, and gradients of any order work. Sparse "
+        "times sparse is sparse, as are `kron` and `outer`. Sparse times dense is dense, except "
+        'that `einsum("bij,b->ij", B, c)` mixes a batch and stays sparse. `einsum` takes two '
+        "operands. `torch.sparse.mm(W, x, reduce)` reduces over stored entries.",
     ),
-    "tensor_products": (
-        "Other products",
-        "`kron` and `outer` are sparse, and leave out the zeros of a dense factor that needs no "
-        "gradient.",
-    ),
-    "einsum": ("Einsum", "Of two operands, where it amounts to a product."),
-    "decompositions": ("Decompositions", "They only multiply by the matrix. Results are dense."),
-    "convolution": ("Convolutions", "With a sparse weight."),
-    "recurrent": ("Recurrent layers", "With sparse weights."),
-    "attention": ("Attention", "With sparse projection weights."),
+    "tensor_products": ("", ""),
+    "einsum": ("", ""),
+    "decompositions": ("Decompositions", ""),
+    "convolution": ("Layers", "With sparse weights."),
+    "recurrent": ("", ""),
+    "attention": ("", ""),
     "arithmetic": (
         "Arithmetic",
-        "`*` and `/` by a number, a row, a column or a dense matrix stay sparse. `+` and `-` with "
-        "a sparse tensor take the union of the patterns, and `*` their intersection. `+` and `-` "
-        "with a dense matrix are dense.",
+        "`*` and `/` by a number or a dense row, column or matrix stay sparse. Between sparse "
+        "tensors, `+` and `-` take the union of the patterns, and `*` their intersection.",
     ),
     "elementwise": (
         "Elementwise",
-        "Clamps, powers and thresholds take the arguments that keep zero at zero. Comparisons and "
-        "other masks are dense if they are true at a zero. Comparisons, extremes, clamps, `lerp` "
-        "and logic also take tensors: they are sparse between sparse ones, and dense beside a "
-        "dense one of the whole shape.",
+        "Clamps, powers and thresholds must keep zero at zero. Comparisons and conditions are "
+        "dense if they fill in zeros. Comparisons, extremes, `lerp` and logic are sparse between "
+        "sparse tensors, and dense beside a dense matrix. `nonzero` leaves out stored zeros.",
     ),
-    "masking": (
-        "Conditions",
-        "The condition may be sparse too. The result is sparse if it is zero wherever no operand "
-        "has an entry, as in `where(W > 0, x, 0)`, and else dense. `nonzero` leaves out stored "
-        "zeros.",
-    ),
+    "masking": ("", ""),
+    "compare": ("", ""),
     "reduce": (
         "Reductions",
-        "Along any dimensions. Absent entries count as zeros, except in `torch.sparse.sum`. The "
-        "result is dense, unless it keeps the last two sparse dimensions, as a sum over a batch "
-        "does, or has several dimensions and more elements than both 2^24 and nnz.",
+        "Absent entries count as zeros, except in `torch.sparse.sum`. The result is dense, unless "
+        "it keeps the last two sparse dimensions, or has several dimensions and more elements than "
+        "both 2^24 and nnz. That of `topk` is always dense.",
     ),
-    "ranking": (
-        "Extremes",
-        "Absent zeros take part. Results are as for reductions; those of `topk` are always dense. "
-        "As for dense tensors, it is open which of several equal elements `topk` picks.",
-    ),
+    "ranking": ("", ""),
+    "norms": ("Norms", ""),
+    "softmax": ("Softmax", "As `torch.sparse.*` only, over the stored entries."),
     "losses": (
         "Losses",
-        "A sparse target, or prediction, beside a dense tensor that is as large. `mse_loss`, "
-        "`l1_loss`, `smooth_l1_loss` and `huber_loss` also compare two sparse tensors, in O(nnz).",
+        "One side may be sparse, and both in `mse_loss`, `l1_loss`, `smooth_l1_loss` and "
+        "`huber_loss`.",
     ),
-    "norms": ("Norms", ""),
-    "softmax": ("Softmax", "As `torch.sparse.*` only, over the stored entries of a row or column."),
     "index": (
         "Indexing",
-        "By integers, slices, index tensors and masks, which may be sparse. A row, a column or "
-        "chosen elements are dense, and all that is larger is sparse. Results are copies. `unbind` "
-        "takes a batch apart, but not a matrix.",
+        "By integers, slices, index tensors and masks. Rows, columns and chosen elements are "
+        "dense, and larger results sparse. `W[key] = value` writes to stored entries. A matrix "
+        "cannot be iterated or unbound.",
     ),
-    "assignment": (
-        "Assignment",
-        "`W[key] = value` writes to stored entries. Elsewhere, the value must be zero.",
-    ),
+    "assignment": ("", ""),
     "shapes": (
         "Shapes",
-        "For any number of dimensions. Results are read-only.",
+        "Results are sparse copies, but `cat` and `stack` with a dense tensor are dense.",
     ),
-    "joining": (
-        "Joining and repeating",
-        "All are sparse, except `cat` and `stack` with a dense tensor. A `DataLoader` stacks "
-        "sparse samples by default.",
-    ),
+    "joining": ("", ""),
     "structure": ("Structure", "`pad` pads with zeros."),
-    "compare": ("Comparison", "`torch.testing.assert_close` works too."),
     "inplace": (
-        "In place",
-        "On a parameter, a buffer or a gradient, these act as under a mask, and `nn.init` does so "
-        "through them. On any other tensor they raise if they would fill in zeros.",
+        "In place only",
+        "[Rule 2](guide.md#the-rules) applies. Most of these fill in zeros, and so take only a "
+        "parameter, a buffer or a gradient. The `_foreach_*` functions behave like their single "
+        "forms.",
     ),
-    "foreach": ("Lists and fused optimizers", ""),
+    "foreach": ("", ""),
     "movement": (
         "Moves, copies and conversions",
-        "Indices follow the values, and are never cast. `zeros_like` and `empty_like` keep the "
-        "pattern; the `*_like` functions that fill in zeros are dense.",
+        "`zeros_like` and `empty_like` keep the pattern; the other `*_like` functions are dense.",
     ),
-    "metadata": ("Attributes", "These describe the matrix."),
-    "storage": ("Raw memory", "These are about the memory of the stored values."),
-    "gradients": ("Autograd", "A gradient is a sparse tensor with the pattern of its tensor."),
-    "collectives": ("Collectives", "They move the values, after comparing the ranks' patterns."),
+    "metadata": ("Attributes and autograd", "`is_cuda`, `is_leaf` and the like work too."),
+    "gradients": ("", ""),
+    "storage": ("Raw memory", "These describe the stored values."),
+    "collectives": ("Collectives", ""),
+}
+
+# Other names for functions that the page lists.
+ALIASES = {
+    *"absolute arccos arccosh arcsin arcsinh arctan arctanh clip concat concatenate divide".split(),
+    *"fix ger greater greater_equal less less_equal moveaxis multiply ndimension negative".split(),
+    *"nelement not_equal row_stack subtract swapaxes swapdims true_divide".split(),
 }
 
 # Their handlers exist only to explain a refusal.
@@ -135,21 +122,33 @@ def registered_by(family):
     return names
 
 
-def section(title, note, names):
-    listed = ", ".join(f"`{name}`" for name in sorted(names, key=lambda n: (n.strip("_"), n)))
-    for paragraph in filter(None, (f"## {title}", note, listed)):
-        print(textwrap.fill(paragraph, 100), end="\n\n")
+def is_listed(name, title):
+    is_question = name.startswith("is_") and title.startswith("Attributes")
+    return not (name[0] == "_" or name in REFUSED or name.rstrip("_") in ALIASES or is_question)
+
+
+def sections():
+    """The note and the names under each title."""
+    found = {}
+    for family, (title, note) in FAMILIES.items():
+        if title:
+            current, found[title] = title, (note, set())
+        found[current][1].update(n for n in registered_by(family) if is_listed(n, current))
+    return found
 
 
 def main():
     print(INTRODUCTION)
-    refused = set()
-    for family, (title, note) in FAMILIES.items():
-        names = registered_by(family)
-        refused |= names & REFUSED
-        section(title, note, names - REFUSED)
-    note = "Most of these would fill in the zeros. Write `W.with_values(W.values().exp())`."
-    section("Refused, with a way out", note, {n for n in refused if not n.startswith("_foreach")})
+    found = sections()
+    every = {name for _, names in found.values() for name in names}
+    for title, (note, names) in found.items():
+        listed = ", ".join(
+            f"`{name}(_)`" if f"{name}_" in every else f"`{name}`"
+            for name in sorted(names, key=lambda name: (name.lower(), name))
+            if not (name.endswith("_") and name[:-1] in every)
+        )
+        for paragraph in filter(None, (f"## {title}", note, listed)):
+            print(textwrap.fill(paragraph, 100), end="\n\n")
     print(f"Generated with PyTorch {torch.__version__.partition('+')[0]}.")
 
 

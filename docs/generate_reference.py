@@ -2,20 +2,21 @@
 
 import inspect
 import re
+import textwrap
 
 import sparsemod
-from sparsemod import Sparse, distributed, kernels, testing
-from sparsemod.tensor.graph_methods import GraphMethods
-from sparsemod.tensor.torch_sparse_methods import TorchSparseMethods
-from sparsemod.tensor.torch_sparse_queries import TorchSparseQueries
+from sparsemod import Sparse, distributed, testing
 
 INTRODUCTION = """\
 # Reference
 
 <!-- Generated from the docstrings by `make docs`. -->
 
-The public names. `sparsemod.__version__` is the version of the installed package, and
-[Operations](operations.md) lists the functions of PyTorch that take a sparse tensor."""
+Only these names, `sparsemod.__version__` and `sparsemod.serialization.rebuild` are public.
+[Operations](operations.md) lists PyTorch's functions."""
+
+# PyTorch documents these.
+OVERRIDES = ("as_subclass", "grad", "set_")
 
 
 def signature(member):
@@ -30,37 +31,59 @@ def signature(member):
     return str(inspect.Signature(bare))
 
 
-def markdown(member):
-    text, _, arguments = inspect.getdoc(member).replace("``", "`").partition("\nArgs:\n")
-    arguments = re.sub(r"^    (\w+):", r"- `\1`:", arguments, flags=re.MULTILINE)
-    return f"{text}\n{re.sub('(?m)^ +', '  ', arguments)}".strip()
+def one_line(text):
+    return " ".join(text.replace("``", "`").split())
 
 
-def entries(title, owner, names):
-    print(f"\n## {title}")
+def print_wrapped(text, indent=""):
+    print(textwrap.fill(indent + text, 100, subsequent_indent=indent + "  " * text.startswith("-")))
+
+
+def entries(title, owner, names, is_brief=True):
+    """A brief entry leaves what lies between summary and arguments to the page of its job."""
+    print(f"\n## {title}\n")
     for name in sorted(names, key=str.lower):
         member = getattr(owner, name)
-        print(f"\n### `{name}{signature(member)}`\n\n{markdown(member)}")
+        text, _, arguments = inspect.getdoc(member).partition("\nArgs:\n")
+        summary = text.partition("\n\n")[0] if is_brief else text
+        print(f"- **`{name}{signature(member)}`**")
+        print_wrapped(one_line(summary), "  ")
+        for argument in re.split(r"^    (?=\w+:)", arguments, flags=re.MULTILINE)[1:]:
+            print_wrapped(re.sub(r"^(\w+):", r"- `\1`:", one_line(argument)), "  ")
 
 
-def methods(title, *owners):
-    print(f"\n## {title}\n\n| Name | What it gives |\n|---|---|")
-    members = {name: owner for owner in owners for name in vars(owner) if name[0] != "_"}
-    for name, owner in sorted(members.items()):
-        if name not in ("as_subclass", "set_"):
-            member = getattr(owner, name)
-            print(f"| `{name}{signature(member)}` | {' '.join(markdown(member).split())} |")
+def methods():
+    """The public members that this package gives `Sparse`, each with the module that defines it."""
+    owners = [owner for owner in Sparse.__mro__ if owner.__module__.startswith("sparsemod")]
+    names = {name for owner in owners for name in vars(owner) if not name.startswith("_")}
+    members = {name: getattr(Sparse, name) for name in sorted(names - {*OVERRIDES})}
+    return {
+        name: getattr(member, "fget", member).__module__
+        for name, member in members.items()
+        if not inspect.getdoc(member).startswith("Raises")
+    }
+
+
+def exported(base):
+    members = {name: getattr(sparsemod, name) for name in sparsemod.__all__}
+    return {
+        n for n, member in members.items() if inspect.isclass(member) and issubclass(member, base)
+    }
 
 
 def main():
+    tensors, errors, modules = exported(Sparse), exported(Exception), methods()
+    from_torch_sparse = [name for name, module in modules.items() if "torch_sparse" in module]
     print(INTRODUCTION)
-    entries("sparsemod", sparsemod, sparsemod.__all__)
-    methods("Methods of Sparse", Sparse)
-    methods("Building and cutting graphs", GraphMethods)
-    methods("Methods from torch_sparse", TorchSparseMethods, TorchSparseQueries)
-    entries("sparsemod.distributed", distributed, distributed.__all__)
-    entries("sparsemod.testing", testing, testing.__all__)
-    entries("sparsemod.kernels", kernels, kernels.__all__)
+    entries("Tensors", sparsemod, tensors)
+    entries("Methods of Sparse", Sparse, modules.keys() - from_torch_sparse, is_brief=False)
+    print("\n## Methods from torch_sparse\n")
+    print("They work as in torch_sparse, with [some differences](migration.md#what-differs).\n")
+    print_wrapped(", ".join(f"`{name}`" for name in from_torch_sparse))
+    entries("Models", sparsemod, {*sparsemod.__all__} - tensors - errors)
+    entries("Errors and warnings", sparsemod, errors)
+    entries("sparsemod.distributed", distributed, distributed.__all__, is_brief=False)
+    entries("sparsemod.testing", testing, testing.__all__, is_brief=False)
 
 
 if __name__ == "__main__":
