@@ -5,10 +5,10 @@ import textwrap
 
 import torch
 
-from sparsemod.errors import name_of
-from sparsemod.integrations.pytorch import collectives
-from sparsemod.tensor import pointwise
-from sparsemod.tensor.table import HANDLERS
+from sparsemod._errors import name_of
+from sparsemod._ops import elementwise
+from sparsemod._tensor.sparse import HANDLERS
+from sparsemod.distributed import _collectives
 
 INTRODUCTION = """\
 # Operations
@@ -31,12 +31,10 @@ FAMILIES = {
         'that `einsum("bij,b->ij", B, c)` mixes a batch and stays sparse. `einsum` takes two '
         "operands. `torch.sparse.mm(W, x, reduce)` reduces over stored entries.",
     ),
-    "tensor_products": ("", ""),
     "einsum": ("", ""),
     "decompositions": ("Decompositions", ""),
     "convolution": ("Layers", "With sparse weights."),
     "recurrent": ("", ""),
-    "attention": ("", ""),
     "arithmetic": (
         "Arithmetic",
         "`*` and `/` by a number or a dense row, column or matrix stay sparse. Between sparse "
@@ -48,34 +46,28 @@ FAMILIES = {
         "dense if they fill in zeros. Comparisons, extremes, `lerp` and logic are sparse between "
         "sparse tensors, and dense beside a dense matrix. `nonzero` leaves out stored zeros.",
     ),
-    "masking": ("", ""),
-    "compare": ("", ""),
     "reduce": (
         "Reductions",
         "Absent entries count as zeros, except in `torch.sparse.sum`. The result is dense, unless "
         "it keeps the last two sparse dimensions, or has several dimensions and more elements than "
         "both 2^24 and nnz. That of `topk` is always dense.",
     ),
-    "ranking": ("", ""),
-    "norms": ("Norms", ""),
-    "softmax": ("Softmax", "As `torch.sparse.*` only, over the stored entries."),
-    "losses": (
-        "Losses",
-        "One side may be sparse, and both in `mse_loss`, `l1_loss`, `smooth_l1_loss` and "
+    "norms": (
+        "Norms and losses",
+        "One side of a loss may be sparse, and both in `mse_loss`, `l1_loss`, `smooth_l1_loss` and "
         "`huber_loss`.",
     ),
-    "index": (
+    "softmax": ("Softmax", "As `torch.sparse.*` only, over the stored entries."),
+    "indexing": (
         "Indexing",
         "By integers, slices, index tensors and masks. Rows, columns and chosen elements are "
         "dense, and larger results sparse. `W[key] = value` writes to stored entries. A matrix "
         "cannot be iterated or unbound.",
     ),
-    "assignment": ("", ""),
     "shapes": (
         "Shapes",
         "Results are sparse copies, but `cat` and `stack` with a dense tensor are dense.",
     ),
-    "joining": ("", ""),
     "structure": ("Structure", "`pad` pads with zeros."),
     "inplace": (
         "In place only",
@@ -83,14 +75,16 @@ FAMILIES = {
         "parameter, a buffer or a gradient. The `_foreach_*` functions behave like their single "
         "forms.",
     ),
-    "foreach": ("", ""),
     "movement": (
         "Moves, copies and conversions",
         "`zeros_like` and `empty_like` keep the pattern; the other `*_like` functions are dense.",
     ),
-    "metadata": ("Attributes and autograd", "`is_cuda`, `is_leaf` and the like work too."),
-    "gradients": ("", ""),
-    "storage": ("Raw memory", "These describe the stored values."),
+    "metadata": (
+        "Attributes and autograd",
+        "`is_cuda`, `is_leaf` and the like work too. The calls about raw memory, such as "
+        "`data_ptr` and `nbytes`, describe the stored values.",
+    ),
+    "autograd": ("", ""),
     "collectives": ("Collectives", ""),
 }
 
@@ -103,9 +97,9 @@ ALIASES = {
 
 # Their handlers exist only to explain a refusal.
 REFUSED = {
-    *({*pointwise.ZERO_FILLING} - {*pointwise.PREDICATES}),
-    *(f"_foreach_{name}" for name in pointwise.ZERO_FILLING),
-    *collectives.POINT_TO_POINT,
+    *({*elementwise.ZERO_FILLING} - {*elementwise.PREDICATES}),
+    *(f"_foreach_{name}" for name in elementwise.ZERO_FILLING),
+    *_collectives.POINT_TO_POINT,
     *"hardsigmoid log_sigmoid softplus stride".split(),
 }
 
@@ -113,8 +107,8 @@ REFUSED = {
 def registered_by(family):
     """Running a module again shows what it registers."""
     HANDLERS.clear()
-    package = "integrations.pytorch" if family == "collectives" else "ops"
-    importlib.reload(importlib.import_module(f"sparsemod.{package}.{family}"))
+    module = "distributed._collectives" if family == "collectives" else f"_ops.{family}"
+    importlib.reload(importlib.import_module(f"sparsemod.{module}"))
     names = {name_of(func) for func in HANDLERS}
     for prefix in ("special_", "linalg_", "_sparse_", "sparse_sampled_"):
         kept = "sampled_" * ("sampled" in prefix)

@@ -57,11 +57,7 @@ def methods():
     owners = [owner for owner in Sparse.__mro__ if owner.__module__.startswith("sparsemod")]
     names = {name for owner in owners for name in vars(owner) if not name.startswith("_")}
     members = {name: getattr(Sparse, name) for name in sorted(names - {*OVERRIDES})}
-    return {
-        name: getattr(member, "fget", member).__module__
-        for name, member in members.items()
-        if not inspect.getdoc(member).startswith("Raises")
-    }
+    return {name: getattr(member, "fget", member).__module__ for name, member in members.items()}
 
 
 def exported(base):

@@ -7,33 +7,46 @@ INTRODUCTION = """\
 
 <!-- Generated from the code by `make docs`. -->
 
-Importing sparsemod replaces nothing. It defines its own operators, and lets `torch.load` call its
-`rebuild`. So that `from_pretrained` finds its loader, it adds an entry to `sys.path_hooks`, which
-notices when transformers is imported. All that is on this page goes in when a process makes its
-first sparse tensor, or later, when the feature is imported or first meets one.
+Importing sparsemod replaces nothing. It defines its operators, lets `torch.load` call its
+`rebuild`, and has `wrapt` notice when transformers is imported. All on this page goes in when a
+process makes its first sparse tensor, or later, when the feature is imported.
 
-A wrap sees only the calls that concern sparse tensors; other calls go straight to the original. If
-a version lacks a wrapped name, the feature refuses sparse tensors and still serves dense ones.
+A wrap passes dense calls straight to the original, one frame deeper. If a version lacks a name
+below, the feature refuses sparse tensors and still serves dense ones.
 
 ## Wrapped names
 
 There are {count}.
 
-| Feature | Name | Why |
-|---|---|---|"""
+| Name | Why |
+|---|---|"""
+
+OVERRIDES = """
+## Methods of single objects
+
+An object that has to deal with a sparse tensor gets a subclass with these methods, or a handler in
+their place. Its class stays as it is.
+"""
 
 
 def reason(function):
     return " ".join(function.__doc__.split())
 
 
+def name_in(target):
+    return target.partition(":")[2]
+
+
 def main():
     print(INTRODUCTION.format(count=sum(len(feature.wraps) for feature in patch.FEATURES)))
-    for feature in sorted(patch.FEATURES, key=lambda feature: feature.name.lower()):
+    features = sorted(patch.FEATURES, key=lambda feature: feature.name.lower())
+    for feature in filter(lambda feature: feature.wraps, features):
+        print(f"| **{feature.name}** | |")
         for wrap in feature.wraps:
-            print(
-                f"| {feature.name} | `{wrap.target.partition(':')[2]}` | {reason(wrap.wrapper)} |"
-            )
+            print(f"| `{name_in(wrap.target)}` | {reason(wrap.wrapper)} |")
+    print(OVERRIDES)
+    for feature in filter(lambda feature: feature.overrides, features):
+        print(f"- {feature.name}: {', '.join(f'`{name_in(each)}`' for each in feature.overrides)}")
     print("\n## Public hooks\n")
     for hook in patch.HOOKS:
         print(f"- {reason(hook)}")

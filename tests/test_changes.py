@@ -1,6 +1,8 @@
-"""A change of pattern is one step, and whatever belongs to the old pattern raises."""
+"""A change of pattern leaves one matrix or the other, and what belongs to the old one raises."""
 
+import contextlib
 import copy
+import itertools
 import sys
 import threading
 
@@ -9,7 +11,16 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from sparsemod import PatternMismatchError, Sparse, SparseBuffer, SparseParameter, set_pattern_
+from sparsemod import (
+    PatternMismatchError,
+    Sparse,
+    SparseBuffer,
+    SparseParameter,
+    dense_state_dict,
+    densify,
+    prune_,
+    set_pattern_,
+)
 from tests.helpers import Layer, assert_holds, holder, ring, train
 
 X = torch.arange(25.0, dtype=torch.float64).sin().view(5, 5)
@@ -64,30 +75,88 @@ def test_multi_grad_hook_follows(other):
     assert_close(seen, [[model.W.grad, model.bias.grad]])
 
 
-@each_other
-def test_rewiring_is_one_step_to_all_other_python_code(other):
-    """A signal handler or another thread can only run between two lines, so look at each."""
-    model = Layer(SparseParameter(ring()))
-    train(model, optimizer := torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
-    W, state, seen = model.W, optimizer.state[model.W], []
+@contextlib.contextmanager
+def between_lines(look):
+    """A signal handler or an interrupt can only come between two lines, so call `look` at each."""
 
-    def look(*event):
-        with torch._C.DisableTorchFunction():
-            parts = W.dtype, W.data_ptr(), W._pattern, W.grad is None, id(state["momentum_buffer"])
-        seen.append(parts)
-        return look
+    def trace(frame, event, argument):
+        if event == "line" and frame.f_code.co_filename.endswith(CHANGING):
+            look()
+        return trace
 
-    look()
-    sys.settrace(look)
+    sys.settrace(trace)
     try:
-        set_pattern_(W, other.nonzero().T, optimizer=optimizer)
+        yield
     finally:
         sys.settrace(None)
-    assert len(seen) > 100 and len(set(seen)) == 2
+
+
+CHANGING = "change.py", "changes.py", "rewiring.py", "optimizer_state.py"
+CHANGES = {
+    "same nnz": lambda model, sgd: set_pattern_(
+        model.W, ring(shift=2).nonzero().T, fill=1.0, optimizer=sgd
+    ),
+    "fewer": lambda model, sgd: prune_(model, 0.9, optimizer=sgd),
+    "densify": lambda model, sgd: densify(model),
+    "first pruning": lambda model, sgd: prune_(model, 0.9, filter=lambda *_: True, optimizer=sgd),
+}
+
+
+def in_training(change):
+    model = Layer(
+        torch.nn.Parameter(ring()) if change == "first pruning" else SparseParameter(ring())
+    )
+    train(model, optimizer := torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+    return model, optimizer
+
+
+def outcome(model, optimizer):
+    """After one more step, which shows the gradient and the optimizer's state too."""
+    optimizer.step()
+    train(model, optimizer)
+    return model.W.detach().to_dense()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_interrupt_leaves_the_old_matrix_or_the_new_one(change):
+    old, lines, seen = outcome(*in_training(change)), [], set()
+    model, optimizer = in_training(change)
+    with between_lines(lambda: lines.append(0)):
+        CHANGES[change](model, optimizer)
+    new = outcome(model, optimizer)
+
+    for last in range(len(lines)):
+
+        def interrupt(counter=itertools.count(), last=last):  # noqa: B008
+            if next(counter) == last:
+                raise KeyboardInterrupt
+
+        model, optimizer = in_training(change)
+        with torch.enable_grad(), contextlib.suppress(KeyboardInterrupt), between_lines(interrupt):
+            CHANGES[change](model, optimizer)
+        result = outcome(model, optimizer)
+        seen.add("old" if result.equal(old) else "new" if result.equal(new) else last)
+    assert seen == {"old", "new"}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_signal_handler_saves_one_matrix_or_the_other_or_raises(change):
+    (model, optimizer), seen = in_training(change), []
+    old = model.W.detach().to_dense().clone()
+
+    def save():
+        with contextlib.suppress(PatternMismatchError):
+            seen.append(dense_state_dict(model)["W"].clone())
+
+    with between_lines(save):
+        CHANGES[change](model, optimizer)
+    assert len(seen) > 20 and all(
+        each.equal(old) or each.equal(model.W.to_dense()) for each in seen
+    )
 
 
 @each_other
-def test_other_thread_sees_one_matrix_or_the_other(other):
+def test_other_thread_sees_one_matrix_or_the_other_or_raises(other):
     module, matrices = holder(W=SparseParameter(ring())), (ring(), 10 * other)
     states = [holder(W=SparseParameter(matrix)).state_dict() for matrix in matrices]
     reads = [
@@ -99,7 +168,7 @@ def test_other_thread_sees_one_matrix_or_the_other(other):
             *map(module.state_dict().get, ["W.indices", "W"]), (5, 5)
         ).to_dense(),
     ]
-    done = threading.Event()
+    done, seen = threading.Event(), []
 
     def load():
         while not done.is_set():
@@ -110,12 +179,14 @@ def test_other_thread_sees_one_matrix_or_the_other(other):
     sys.setswitchinterval(1e-6)
     thread.start()
     try:
-        seen = [read() for read in reads * 300]
+        for read in reads * 300:
+            with contextlib.suppress(PatternMismatchError):
+                seen.append(read())
     finally:
         done.set()
         thread.join()
         sys.setswitchinterval(interval)
-    assert all(any(map(each.equal, matrices)) for each in seen)
+    assert seen and all(any(map(each.equal, matrices)) for each in seen)
 
 
 UPDATES = {

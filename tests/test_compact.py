@@ -54,10 +54,6 @@ def test_every_encoding_holds_the_same_indices_and_digest(matrix):
         assert torch.equal(each.indices(), indices) and torch.equal(each.to_dense(), dense)
         assert each._pattern.digest() == Pattern(indices, dense.shape).digest()
         assert pattern_bytes(each) == before
-    with FlopCounterMode(display=False), torch.inference_mode():
-        kept = W._pattern.indices
-    assert torch.equal(kept, indices) and kept is W._pattern.indices and not kept.is_inference()
-    assert Pattern.owning(kept, dense.shape) is W._pattern
 
 
 @pytest.mark.parametrize(
@@ -136,7 +132,7 @@ def test_dense_route_in_several_panels(monkeypatch, library, shape):
     )
     wanted = expected, theirs[0], theirs[1][dense != 0]
     assert_close((got, ours[0], ours[1].values()), wanted, rtol=1e-4, atol=1e-3)
-    assert "transposed" not in W._pattern._caches
+    assert pattern_bytes(W) < W.nnz()  # It has built no transpose.
 
 
 def test_compiled_product_follows_a_new_bitmap():

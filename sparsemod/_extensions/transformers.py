@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,22 @@ def _naming_the_loader(config: Any) -> Iterator[None]:
             vars(each).pop("quantization_config", None)
 
 
+def sparse_keys(keys: Collection[str]) -> set[str]:
+    """The weights of which a checkpoint with these `keys` holds a pattern."""
+    return {
+        key
+        for key, _, suffix in (key.rpartition(".") for key in keys)
+        if suffix in _format1.ALL_SUFFIXES
+        and (key in keys or suffix == "digest" or f"{key}.shape" in keys)
+    }
+
+
+def key_variants(key: str, model: Any) -> set[str]:
+    """What the key is called by a model with a head, and by one without."""
+    base = f"{model.base_model_prefix}."
+    return {key, base + key, key.removeprefix(base)}
+
+
 def _has_our_loader(arguments: Sequence[Any]) -> bool:
     loaders = (getattr(argument, "hf_quantizer", None) for argument in arguments)
     return any(hasattr(loader, "has_joined_parts") for loader in loaders)
@@ -102,9 +118,7 @@ def join_parts(
 ) -> Any:
     """Joins the parts of each sparse weight, and has all load as if no quantizer were there. With
     one, most versions check no shapes, leave weights uncast, and so take values for a matrix."""
-    from sparsemod._extensions.transformers_loading import prepare
-
-    state, config = prepare(model, state_dict, load_config)
+    state, config = load_config.hf_quantizer.prepare(model, state_dict, load_config)
     report = original(model=model, state_dict=state, load_config=config, **options)
     load_config.hf_quantizer.has_joined_parts = True
     return report

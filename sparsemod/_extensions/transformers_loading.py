@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 
-from sparsemod._extensions.transformers_quantizer import key_variants, sparse_keys
+from sparsemod._extensions.transformers import key_variants, sparse_keys
 from sparsemod._pattern.core import UnknownPattern
 from sparsemod._pruning.conversion import read_like
 from sparsemod._pruning.uses import Use, in_role_of

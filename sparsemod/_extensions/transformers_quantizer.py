@@ -5,7 +5,7 @@ It marks a call of ``from_pretrained`` as ours, and `transformers_loading` does 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,9 +16,8 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from sparsemod._extensions.transformers import opening
+from sparsemod._extensions.transformers import key_variants, opening, sparse_keys
 from sparsemod._state import stock_layers
-from sparsemod.serialization import _format1
 
 
 @register_quantization_config("sparsemod")
@@ -54,6 +53,11 @@ class SparseLoader(HfQuantizer):
                 sizes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
         self.stored = {key: torch.Size(sizes.get(key, ())).numel() for key in sparse_keys(sizes)}
 
+    def prepare(self, model: Any, state: Mapping[str, Any], config: Any) -> tuple[Any, Any]:
+        from sparsemod._extensions.transformers_loading import prepare  # It needs transformers 5.
+
+        return prepare(model, state, config)
+
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """For planning a `device_map`: the bytes of the values, spread over the whole shape."""
         keys = key_variants(param_name, model)
@@ -80,19 +84,3 @@ def _refusal() -> NotImplementedError:
         "Use transformers 5 and the newest sparsemod, or build the model from its config and call "
         "`sparsemod.sparsify(model, checkpoint=folder)`."
     )
-
-
-def sparse_keys(keys: Collection[str]) -> set[str]:
-    """The weights of which a checkpoint with these `keys` holds a pattern."""
-    return {
-        key
-        for key, _, suffix in (key.rpartition(".") for key in keys)
-        if suffix in _format1.ALL_SUFFIXES
-        and (key in keys or suffix == "digest" or f"{key}.shape" in keys)
-    }
-
-
-def key_variants(key: str, model: Any) -> set[str]:
-    """What the key is called by a model with a head, and by one without."""
-    base = f"{model.base_model_prefix}."
-    return {key, base + key, key.removeprefix(base)}

@@ -16,17 +16,12 @@ from sparsemod._kernels import derivatives
 from sparsemod._kernels.reductions import reduce_matmul
 from sparsemod._pattern import Pattern
 
-__all__ = ["linear", "matmul", "reduce_matmul", "sampled"]
+__all__ = ["matmul", "reduce_matmul", "sampled"]
 
 
 def matmul(pattern: Pattern, values: Tensor, x: Tensor, transpose: bool = False) -> Tensor:
     """``op(A) @ x``, for `x` of shape ``(N,)``, ``(N, K)`` or ``(..., N, K)``."""
     return derivatives.product(pattern, values, x, -1 if x.dim() == 1 else -2, transpose)
-
-
-def linear(pattern: Pattern, values: Tensor, x: Tensor, transpose: bool = False) -> Tensor:
-    """``x @ op(A).T``, for `x` of shape ``(..., N)``."""
-    return derivatives.product(pattern, values, x, -1, transpose)
 
 
 def sampled(pattern: Pattern, a: Tensor, b: Tensor) -> Tensor:

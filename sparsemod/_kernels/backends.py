@@ -1,4 +1,8 @@
-"""Check the operands, bring them to one form and pick a backend. No autograd here."""
+"""The one way into a backend: check the operands, bring them to one form, and pick it.
+
+Kernels read raw memory, so no size or type is taken on trust. Friendlier checks run earlier, but
+operators can be called directly, and a saved tensor can be swapped between forward and backward.
+"""
 
 from __future__ import annotations
 
@@ -272,7 +276,11 @@ _MOST_SCATTERED = 32  # Up to here at least, a transposed sweep needs no transpo
 
 
 def way_for(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: bool) -> str:
-    """The quickest way to a product with `x`. With `dots`, the gradient of the values is wanted."""
+    """The quickest way to a product with `x`. With `dots`, the gradient of the values is wanted.
+
+    Each way has a cost in nanoseconds a position, for reading the matrix and then for each token,
+    measured with two threads in float32. Only their ratios matter.
+    """
     if pattern.nnz < FEWEST_IN_BITMAP:
         return SWEEP
     density, tokens = pattern.nnz / math.prod(pattern.shape), extent[0] * extent[1]
@@ -394,7 +402,7 @@ def _check_size(pattern: Pattern, x: Tensor, dim: int, size: int) -> None:
 def _check_alike(pattern: Pattern, a: Tensor, b: Tensor) -> None:
     if not pattern.is_matrix:
         raise RuntimeError(f"A sparse product needs a matrix, but got {pattern.describe()}.")
-    # Values in half precision may meet float32, for a result that is not rounded yet.
+    # Values in half precision may come with float32, for a result that is not rounded yet.
     is_widening = b.dtype is torch.float32 and a.dtype in HALF_DTYPES
     if (a.dtype is not b.dtype and not is_widening) or a.dtype not in _DTYPES:
         raise RuntimeError(

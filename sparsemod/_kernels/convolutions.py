@@ -70,7 +70,7 @@ def _backend(weight: Pattern, windows: Windows, given: Operands, roles: Sequence
 
 
 def _quickest(weight: Pattern, windows: Windows, batch: Tensor) -> Any:
-    """By costs in nanoseconds, as in `choice`."""
+    """By costs in nanoseconds, as in `backends.way_for`."""
     if not batch.is_floating_point():
         return patches
     (outputs, inputs), whole = weight.shape[:2], math.prod(weight.shape)

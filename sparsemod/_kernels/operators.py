@@ -127,6 +127,8 @@ def _find(
     return tuple(taken.coordinates()), entries
 
 
+# How many entries some rows have depends on the data, so a graph cannot take them step by step.
+# Each of these two is the other's derivative.
 @torch.library.custom_op("sparsemod::rows", mutates_args=(), tags=UNCAPTURABLE)
 def rows(values: Tensor, indices: Tensor, shape: Sequence[int], index: Tensor) -> Tensor:
     places, entries = _find(indices, shape, index)

@@ -1,4 +1,4 @@
-"""Products that take the mean, minimum or maximum of each row's terms instead of their sum."""
+"""Reductions through the kernels: a mean or an extreme for a product's sum, and sums of lines."""
 
 from __future__ import annotations
 
@@ -93,6 +93,7 @@ def _ones(pattern: Pattern, like: Tensor, dim: int) -> Tensor:
 
 
 def _is_product_quicker(pattern: Pattern, operand: Tensor) -> bool:
+    """As a product with a vector of ones, the native kernels need no index for each entry."""
     return (
         derivatives.takes_functions(operand)
         and pattern.encoding is not None

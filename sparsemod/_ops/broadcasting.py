@@ -1,4 +1,4 @@
-"""Values and pattern under another shape, for any number of sparse and dense dimensions.
+"""Values and pattern under another shape, and elementwise work on operands of different ones.
 
 Dense dimensions stay dense while they are left alone. Otherwise they become sparse ones, with an
 entry for each stored number, so that no operation needs a case for them.
@@ -150,7 +150,7 @@ def on_entries(name: str, func: Callable[..., Tensor], *operands: Any) -> Sparse
 
 
 def pairwise_product(name: str, left: Sparse, right: Sparse) -> Sparse:
-    """``left * right`` for shapes that broadcast, at the cost of the entries that meet."""
+    """``left * right`` for shapes that broadcast, at the cost of the entries that coincide."""
     shape = broadcast_shape(name, left, right)
     (values, ours), (others, theirs) = with_dims(left, len(shape)), with_dims(right, len(shape))
     shared = [dim for dim, size in enumerate(ours.shape) if size == theirs.shape[dim]]

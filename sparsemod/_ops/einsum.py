@@ -1,10 +1,4 @@
-"""``torch.einsum`` of two operands, as a product.
-
-Subscripts are sorted into rows, columns and batch. A batch of sparse dimensions becomes a block
-diagonal, and the dimensions of the vector in each entry become heads. The result is sparse if both
-operands are, or if it keeps every sparse dimension, as in ``"ij,j->ij"``, or if it mixes whole
-matrices.
-"""
+"""``torch.einsum`` of two operands, and the other products that are no matrix product."""
 
 from __future__ import annotations
 
@@ -143,7 +137,7 @@ def _arranged(x: Tensor, labels: Labels, wanted: Labels) -> Tensor:
 def _entrywise(
     term: _Term, x: Tensor, labels: Labels, result: Labels, sizes: dict[int, int]
 ) -> Sparse:
-    """No sparse dimension is summed, so each entry meets its own slice of `x`."""
+    """No sparse dimension is summed, so each entry multiplies its own slice of `x`."""
     rest = [label for label in labels if label not in term.sparse]
     if rest != labels:  # Else there is one slice for all, and no need to repeat it.
         x = sample(

@@ -1,4 +1,4 @@
-"""PyTorch's functions by name, sorted by what they make of an absent entry."""
+"""Functions that go element by element, and conditions. Those that keep zeros stay sparse."""
 
 from __future__ import annotations
 
@@ -172,10 +172,10 @@ def _refusal(func: Any, args: tuple[Any, ...], options: dict[str, Any]) -> NotIm
     name = name_of(func).strip("_").replace("log_sigmoid", "logsigmoid")
     rest = "..." if args or options else ""
     if hasattr(Tensor, name):
-        spelling = f"{{}}.{name}({rest})"
+        call = f"{{}}.{name}({rest})"
     else:
-        spelling = f"F.{name}({{}}{', ...' if rest else ''})"
-    return fills_zeros(name, f"{becomes:g}" if isinstance(becomes, float) else becomes, spelling)
+        call = f"F.{name}({{}}{', ...' if rest else ''})"
+    return fills_zeros(name, f"{becomes:g}" if isinstance(becomes, float) else becomes, call)
 
 
 def _register(funcs: list[Any], keeps_zero: Callable[..., bool] | bool) -> None:

@@ -1,4 +1,7 @@
-"""What an index selects of a sparse tensor, for reading and for assigning."""
+"""Indexing and assigning. A row, a column or an element is dense; all that is larger is sparse.
+
+``W[key] = value`` writes to stored entries, and can put nothing but zeros elsewhere.
+"""
 
 from __future__ import annotations
 

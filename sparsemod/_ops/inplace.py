@@ -1,7 +1,10 @@
-"""What an elementwise write may do where nothing is stored. All is checked before any is written.
+"""Writes: elementwise operations in place, the ``_foreach_*`` functions, and ``out=``.
 
-State acts as under a mask, as long as no other tensor loses a nonzero by that. Any other sparse
-tensor has to end up as the dense one would.
+Note [State keeps its pattern]
+
+A parameter, a buffer or a gradient acts as under a mask, as long as no other tensor loses a nonzero
+by that. Any other sparse tensor has to end up as the dense one would. All is checked before
+anything is written.
 """
 
 from __future__ import annotations

@@ -30,8 +30,8 @@ from sparsemod._pattern.derived import TracedTranspose, resized
 from sparsemod._pattern.products import product_pattern
 from sparsemod._precision import as_autocast, in_one_dtype, widened, without_autocast
 from sparsemod._tensor import Sparse
-from sparsemod._tensor.handlers import functions_named, implements, without_dispatch
-from sparsemod._tensor.sparse import HANDLERS, describe, is_plain, require_matrix, wrap
+from sparsemod._tensor.handlers import functions_named, implements
+from sparsemod._tensor.sparse import describe, is_plain, require_matrix, wrap
 
 _REDUCTIONS = {"mean": "mean", "min": "min", "amin": "min", "max": "max", "amax": "max"}
 
@@ -59,10 +59,13 @@ def _with_dense(
     With `is_unrounded`, half precision gives float32. A dense product is scaled and added to in
     that type, where it neither overflows nor cancels.
     """
-    values, pattern = matrix_parts(sparse, name)
+    values, pattern = sparse.values(), sparse._pattern
+    if not pattern.is_matrix:
+        require_matrix(pattern, name)
     if not (values.is_cpu and x.is_cpu) and values.device != x.device:
         values, pattern = parts_on(sparse, x.device)
-    values, x = in_one_dtype(name, values, x)
+    if values.dtype is not x.dtype or x.dtype is torch.bool or torch._C._is_any_autocast_enabled():
+        values, x = in_one_dtype(name, values, x)
     if is_unrounded:
         x = unrounded(x)
     shape = x.shape
@@ -99,7 +102,8 @@ def _sparse_sparse(name: str, left: Sparse, right: Sparse, is_unrounded: bool) -
 
 
 def _product(name: str, left: Tensor, right: Tensor, is_unrounded: bool = False) -> Tensor:
-    left, right = as_operand(left), as_operand(right)
+    if getattr(right if isinstance(left, Sparse) else left, "layout", None) is not torch.strided:
+        left, right = as_operand(left), as_operand(right)
     if not isinstance(left, Sparse):
         assert isinstance(right, Sparse)
         if right._pattern.is_matrix:
@@ -345,7 +349,3 @@ def _as_matrix(tensor: Tensor, labels: Labels, rows: Labels, columns: Labels) ->
     order += [dim for dim in range(len(labels)) if dim not in order]
     sizes = [math.prod([tensor.shape[dim] for dim in group]) for group in groups]
     return tensor.permute(order).reshape(sizes)
-
-
-# PyTorch's own code only multiplies by these weights and splits them, which we cover.
-HANDLERS[F.multi_head_attention_forward] = without_dispatch(F.multi_head_attention_forward)

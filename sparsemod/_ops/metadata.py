@@ -1,4 +1,4 @@
-"""Shape, layout and the other attributes."""
+"""Shape, layout and the other attributes; and raw memory, which is that of the stored values."""
 
 from __future__ import annotations
 

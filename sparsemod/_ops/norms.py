@@ -1,4 +1,4 @@
-"""Vector norms, and the matrix norms that need no decomposition."""
+"""Norms that need no decomposition, distances and losses."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the handlers share: bringing operands to one device, one format and one pattern."""
+"""What the handlers share: bringing operands to one device, format, pattern and dtype."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""``nn.RNN``, ``nn.LSTM``, ``nn.GRU`` and their cells, any of whose weights may be sparse."""
+"""``nn.RNN``, ``nn.LSTM``, ``nn.GRU``, their cells and attention, whose weights may be sparse."""
 
 from __future__ import annotations
 
@@ -17,8 +17,14 @@ from sparsemod._kernels.derivatives import is_unobserved
 from sparsemod._ops.operands import densified
 from sparsemod._precision import HALF_DTYPES, is_autocast
 from sparsemod._tensor import Sparse
-from sparsemod._tensor.handlers import as_values, contains_sparse, functions_named, implements
-from sparsemod._tensor.sparse import Handler, wrap
+from sparsemod._tensor.handlers import (
+    as_values,
+    contains_sparse,
+    functions_named,
+    implements,
+    without_dispatch,
+)
+from sparsemod._tensor.sparse import HANDLERS, Handler, wrap
 
 State = Sequence[Tensor]  # The hidden state, and for an LSTM that of the cell after it.
 #: The next state, from what the input and the hidden state give for the gates.
@@ -283,3 +289,7 @@ for _name, _step in _STEPS.items():
 @implements(*functions_named("_cudnn_rnn_flatten_weight"))
 def keep_weights_apart(*args: Any, **kwargs: Any) -> None:
     """On a GPU, a module asks for its weights to be moved into one dense buffer for cuDNN."""
+
+
+# PyTorch's own code only multiplies by these weights and splits them, which we cover.
+HANDLERS[F.multi_head_attention_forward] = without_dispatch(F.multi_head_attention_forward)

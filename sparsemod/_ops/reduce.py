@@ -1,4 +1,4 @@
-"""Reductions over the stored entries of each row, column or other group."""
+"""Reductions and extremes. Absent entries count as the zeros that they are."""
 
 from __future__ import annotations
 

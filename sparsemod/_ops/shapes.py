@@ -1,4 +1,4 @@
-"""Transposes, and the other ways to give the same entries other dimensions."""
+"""The same entries in other dimensions: transposed, reshaped, repeated or joined."""
 
 from __future__ import annotations
 

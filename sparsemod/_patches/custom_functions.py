@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.nn.modules._functions import BackwardHookFunction
 
 from sparsemod._ops.autograd import check_graph, for_autograd, for_python, pattern_of
@@ -34,7 +33,7 @@ _IS_OLD = torch.__version__ < "2.13"
 feature = patch.Feature(
     "Custom autograd functions", "torch.autograd", ["torch.autograd:Function.apply"]
 )
-feature.override(f"{_MODULE}:BackwardCFunction", "apply")
+feature.override(f"{_MODULE}:BackwardCFunction", "apply", "save_for_backward", "register_hook")
 
 #: By the class of an autograd function, what runs in its place if it gets a sparse tensor.
 FUNCTION_HANDLERS: dict[type, Handler] = {}
@@ -43,7 +42,7 @@ _new_contexts: ContextVar[list[Any] | None] = ContextVar("new_contexts", default
 
 
 class _SparseContext:
-    """For the context of a function that has met a sparse tensor. It is its node in the graph."""
+    """For the context of a function that may see a sparse tensor. It is its node in the graph."""
 
     _sparse_inputs: Sequence[Pattern | None] = ()  # For each argument.
     _sparse_outputs: Sequence[Pattern | None] = ()
@@ -53,6 +52,10 @@ class _SparseContext:
     def __init__(self) -> None:
         if (contexts := _new_contexts.get()) is not None:
             contexts.append(self)
+
+    def save_for_backward(self: Any, *tensors: Any, **options: Any) -> None:
+        self._sparse_saved = _patterns(tensors)
+        super().save_for_backward(*tensors, **options)  # type: ignore[misc]
 
     @property
     def saved_tensors(self: Any) -> tuple[Tensor, ...]:
@@ -99,28 +102,37 @@ def _as_matrices(gradients: Sequence[Any], patterns: Sequence[Pattern | None]) -
 
 @feature.wrap(f"{_MODULE}:_SingleLevelFunction.apply", patch.always)
 def apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Notes the patterns of sparse inputs and outputs, so that `backward` and the backward hooks
-    of modules get and give matrices. For `Scatter`, `Gather` and `DTensor.from_local`, it runs a
-    handler instead. Every `Function.apply` comes here, also one that was bound earlier."""
-    if any(map(_is_sparse, args)):
-        if function in FUNCTION_HANDLERS:
-            return FUNCTION_HANDLERS[function](*args, **kwargs)
+    """Has `backward` and the backward hooks of modules get and give matrices, and lets reentrant
+    checkpointing notice a change of pattern. Splits and joins matrices for `Scatter` and `Gather`.
+    Every `Function.apply` comes here, also one that was bound earlier."""
+    has_sparse = any(map(_is_sparse, args))
+    if has_sparse and function in FUNCTION_HANDLERS:
+        return FUNCTION_HANDLERS[function](*args, **kwargs)
+    # Under saved-tensor hooks, it may save a sparse tensor that is no argument.
+    if has_sparse or torch._C._autograd._top_saved_tensors_default_hooks(False):
         # Outputs do not always lead to the context: a view that was changed in place hides it.
         function._backward_cls = patch.with_mixin(function._backward_cls, _SparseContext)
         token = _new_contexts.set(contexts := list[Any]())
         try:
-            result = original(function, *args, **kwargs)
+            outputs = _as_tuple(result := original(function, *args, **kwargs))
         finally:
             _new_contexts.reset(token)
-        _note_patterns(contexts[0], args, _as_tuple(result))
-        return result
-    result = original(function, *args, **kwargs)
-    if type(result) is not Tensor and any(map(_is_sparse, outputs := _as_tuple(result))):
-        nodes = (each.grad_fn for each in outputs if isinstance(each, Tensor))
-        if ctx := next((node for node in nodes if isinstance(node, BackwardCFunction)), None):
-            patch.specialize(ctx, _SparseContext)
-            _note_patterns(ctx, args, outputs)
+        ctx = contexts[0]
+    else:
+        outputs = _as_tuple(result := original(function, *args, **kwargs))
+        ctx = _context_of(function, outputs)
+    if ctx is not None and (has_sparse or any(map(_is_sparse, outputs))):
+        _note_patterns(ctx, args, outputs)
+    if hasattr(ctx, "run_function"):
+        ctx.run_function = _recomputing(ctx.run_function, {})
     return result
+
+
+def _context_of(function: type, outputs: Sequence[Any]) -> Any:
+    for output in outputs:
+        if getattr(node := getattr(output, "grad_fn", None), "_forward_cls", None) is function:
+            return node
+    return None
 
 
 _is_sparse = Sparse.__instancecheck__
@@ -131,6 +143,7 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def _note_patterns(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    patch.specialize(ctx, _SparseContext)
     ctx._sparse_inputs, ctx._sparse_outputs = (
         [*map(pattern_of, inputs)],
         [*map(pattern_of, outputs)],
@@ -177,26 +190,6 @@ def _recomputing(function: Callable[..., Any], patterns: dict[int, Pattern]) -> 
     return recompute
 
 
-def _saves_sparse_or_recomputes(arguments: Sequence[Any]) -> bool:
-    ctx = arguments[0]
-    is_of_use = Sparse in map(type, arguments) or hasattr(ctx, "run_function")
-    return is_of_use and isinstance(ctx, torch._C._FunctionBase)
-
-
-@feature.wrap(f"{_MODULE}:FunctionCtx.save_for_backward", _saves_sparse_or_recomputes)
-def save_for_backward(
-    original: Callable[..., None], ctx: Any, *tensors: Any, **kwargs: Any
-) -> None:
-    """Keeps the pattern of a saved tensor through saved-tensor hooks, and lets reentrant
-    checkpointing notice a change of pattern."""
-    if hasattr(ctx, "run_function"):
-        ctx.run_function = _recomputing(ctx.run_function, {})
-    if patterns := _patterns(tensors):
-        patch.specialize(ctx, _SparseContext)
-        ctx._sparse_saved = patterns
-    original(ctx, *tensors, **kwargs)
-
-
 checkpointing = patch.Feature(
     "Activation checkpointing", "torch.utils.checkpoint", ["torch.utils.checkpoint:checkpoint"]
 )
@@ -204,7 +197,7 @@ checkpointing = patch.Feature(
 
 @checkpointing.wrap(f"{_FRAME}.__init__" if _IS_OLD else f"{_FRAME}.save_inputs", patch.always)
 def save_inputs(original: Callable[..., None], frame: Any, *args: Any, **kwargs: Any) -> None:
-    """Does both for checkpointing that is not reentrant."""
+    """Keeps the patterns of its inputs, and lets the recomputation notice a change of pattern."""
     original(frame, *args, **kwargs)
     frame.recompute_fn = _recomputing(frame.recompute_fn, _patterns(args))
 

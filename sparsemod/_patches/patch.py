@@ -5,7 +5,7 @@ Note [Wraps]
 Where no handler and no public hook reaches, a wrap replaces a name. It sees only the calls that its
 predicate picks; all others go straight to the original, whatever its signature has become. Where
 one object needs several methods changed, a single wrap finds it, and `specialize` gives it a
-subclass, as ``fully_shard`` does with a module. Dense programs then run none of those methods.
+subclass, as ``fully_shard`` does with a module. Other objects of its class stay as they are.
 
 Nothing goes in before the process makes its first pattern, nor before its module is imported. If
 a version lacks one of the names that a feature relies on, the feature refuses sparse tensors.
@@ -188,9 +188,13 @@ def with_mixin(base: Any, mixin: type) -> Any:
     """A subclass under the name of `base`. It lives only as long as it is used."""
     if issubclass(base, mixin):
         return base
-    known = (each for each in base.__subclasses__() if each.__bases__ == (mixin, base))
+    for known in base.__subclasses__():
+        if known.__bases__ == (mixin, base):
+            return known
+    for member in vars(mixin).values():
+        never_compile_alone(getattr(member, "fget", member), nor_callees=False)
     attributes = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return next(known, None) or type(base)(base.__name__, (mixin, base), attributes)
+    return type(base)(base.__name__, (mixin, base), attributes)
 
 
 def supply(owner: Any, name: str, value: Any) -> None:

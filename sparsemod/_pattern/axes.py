@@ -1,4 +1,4 @@
-"""The same entries under other dimensions: permuted, joined, split or left out.
+"""The same entries under other dimensions: permuted, joined, split, left out or made vectors.
 
 `groups` has a tuple of sparse dimensions for each new one, which counts through them in row-major
 order. An empty tuple is a dimension of size 1. Dense dimensions stay at the end.
@@ -190,7 +190,7 @@ def lines_along(pattern: Pattern, dim: int) -> tuple[Tensor, int]:
 
 
 def incidence(pattern: Pattern, dim: int) -> Pattern:
-    """A row for each line along `dim` and a column for each entry, which meet if it lies there."""
+    """A row for each line along `dim` and a column for each entry, with a 1 where it lies."""
 
     def build() -> Pattern:
         lines, count = lines_along(pattern, dim)

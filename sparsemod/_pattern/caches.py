@@ -1,7 +1,4 @@
-"""Index tensors on an accelerator, which one stream builds and any stream may read.
-
-A caller orders its streams for the values, but cannot know of the caches behind them.
-"""
+"""What a pattern computes once: its other forms for good, and derived patterns while in use."""
 
 from __future__ import annotations
 
@@ -21,7 +18,10 @@ UNCAPTURABLE = (torch.Tag.cudagraph_unsafe,)
 
 
 class Fence:
-    """The moment at which a stream will have finished building some tensors."""
+    """The moment at which a stream will have finished building some tensors.
+
+    A caller orders its streams for the values, but cannot know of the caches behind them.
+    """
 
     def __init__(self, device: torch.device) -> None:
         stream = torch.accelerator.current_stream(device)

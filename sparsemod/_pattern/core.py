@@ -33,7 +33,13 @@ from sparsemod._pattern.encodings import (
     new_indices,
 )
 from sparsemod._pattern.first_use import note_pattern
-from sparsemod._pattern.indices import are_ordered, check_coordinates, index_dtype, row_starts
+from sparsemod._pattern.indices import (
+    are_ordered,
+    check_coordinates,
+    find_sorted,
+    index_dtype,
+    row_starts,
+)
 
 #: What a checkpoint holds for a tensor that was built on the meta device.
 UNKNOWN_DIGEST = [0] * 96
@@ -294,7 +300,7 @@ class Pattern(Caches):
     def find(self, indices: Tensor) -> Tensor:
         """The position of each column of `indices`, which are in range; -1 where it is absent."""
         if not search.is_quicker(self.nnz, self.encoding, indices):
-            return indices.find(self.coordinates(), indices, self.shape)
+            return find_sorted(self.coordinates(), indices, self.shape)
         if self.encoding is None:
             return search.in_coordinates(self.indices, indices.long())
         return search.in_rows(self.encoding, indices.long(), self)

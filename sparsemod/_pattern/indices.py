@@ -1,4 +1,7 @@
-"""Checks of raw indices. They run before anything sorts, merges or converts them."""
+"""Raw indices: their checks, and their order, which is by row and then by column.
+
+The checks run on every way in, before anything sorts, merges or converts. All else trusts them.
+"""
 
 from __future__ import annotations
 
@@ -137,7 +140,7 @@ def are_ordered(indices: Tensor, shape: Sequence[int]) -> bool:
     return all(is_ordered(sort_keys(run, shape)) for run in runs)
 
 
-def find(stored: Tensor, wanted: Tensor, shape: Sequence[int]) -> Tensor:
+def find_sorted(stored: Tensor, wanted: Tensor, shape: Sequence[int]) -> Tensor:
     """The position of each column of `wanted` in the sorted `stored`; -1 where it is absent."""
     count = stored.shape[1]
     if not count:

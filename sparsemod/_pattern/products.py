@@ -23,7 +23,7 @@ _INDEX_BYTES = 4
 
 
 def product_pattern(a: Pattern, b: Pattern, value_bytes: int) -> Pattern:
-    """The positions at which entries of `a` and `b` meet, if memory can hold their values."""
+    """The positions of the entries of ``a @ b``, if memory can hold their values."""
     most = memory_bytes(a.device) // (value_bytes + _INDEX_BYTES)
     with lasting():
         return _native_product(a, b, most) or _portable_product(a, b, most)
@@ -62,7 +62,7 @@ def memory_bytes(device: torch.device) -> int:
 
 
 def matching_pairs(a: Pattern, b: Pattern) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """The pairs of entries that meet and their positions, by row of `a`, a chunk at a time."""
+    """The pairs of entries to multiply and their positions, by row of `a`, a chunk at a time."""
     (rows, inner), (other_inner, columns) = a.coordinates(), b.coordinates()
     starts, counts = equal_runs(inner, other_inner)
     step = CHUNK_PAIRS * (1 if rows.is_cpu else _ACCELERATOR_CHUNKS)
@@ -95,7 +95,7 @@ def _portable_product(a: Pattern, b: Pattern, most: int) -> Pattern:
 def _native_product(a: Pattern, b: Pattern, most: int) -> Pattern | None:
     if not (a.nnz and b.nnz and counts_cheaply(a, b)):
         return None
-    # Unless even every entry of `a` matching the longest row of `b` is too few to take long over.
+    # Unless even every entry of `a` times the longest row of `b` is too few to take long over.
     if a.nnz * int(b.row_pointers().diff().max()) > most:
         _check_may_fit(a, b, most)
     operands = *_native.pool(), *a.words(), *b.words()

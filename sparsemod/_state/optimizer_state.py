@@ -133,7 +133,7 @@ def is_claimed(optimizer: Optimizer, parameter: Sparse, if_new: bool = False) ->
 def _has_state(optimizer: Optimizer, parameter: Tensor) -> bool:
     if isinstance(optimizer, torch.optim.LBFGS):  # Its one history spans all parameters.
         return any(optimizer.state.values())
-    leaves = tree_leaves(optimizer.state.get(parameter))
+    leaves = tree_leaves(dict(optimizer.state.get(parameter) or {}))
     return any(isinstance(each, Tensor) and each.dim() for each in leaves)
 
 

@@ -15,9 +15,11 @@ a call on such state goes by these rules between steps too.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -301,7 +303,7 @@ def _set_absent(tensor: Sparse, absent: Tensor | None) -> None:
 def keep_absent(tensor: Sparse, absent: Tensor | None) -> None:
     tensor._absent = absent
     if absent is not None:
-        ANY_ABSENT[:] = [True]
+        ANY_ABSENT[id(absent)] = weakref.ref(absent, functools.partial(ANY_ABSENT.pop, id(absent)))
 
 
 def has_absent(tensor: Sparse) -> bool:

@@ -59,10 +59,10 @@ HANDLERS: dict[Any, Handler] = {}
 WITH_OUT = "out="
 
 #: The key of the one that gets every call first, under Note [Inside an optimizer's step]. That is
-#: while `STEPS` has the steps of some thread, or once `ANY_ABSENT` says that state outlasts them.
+#: while `STEPS` has the steps of some thread, or `ANY_ABSENT` an `_absent` that is still alive.
 IN_STEP = "Optimizer.step"
 STEPS: dict[int, list[Any]] = {}
-ANY_ABSENT: list[bool] = []
+ANY_ABSENT: dict[int, ref[Tensor]] = {}
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _VIEW_TRACKING = DispatchKeySet(DispatchKey.ADInplaceOrView)

@@ -75,7 +75,7 @@ def lacks_values(tensor: Any) -> bool:
 
 
 def compare(tensor: Any, subject: str, find_difference: Callable[[], str | None]) -> None:
-    """Warn if `tensor` is a port that `subject` treats differently, unless that has been said."""
+    """Warn if `subject` would treat the origin of `tensor` otherwise, unless that has been said."""
     if not has_origin(tensor) or subject in tensor._origin["warned"]:
         return
     with torch.no_grad():
@@ -102,7 +102,7 @@ def _can_be_read(values: Tensor) -> bool:
 
 
 def inherit(result: Any, sources: Sequence[Any]) -> None:
-    """Give the sparse `result` the origin of the tracked among `sources`."""
+    """Give the sparse `result` the origin of those `sources` that have one."""
     origins = [source._origin for source in sources if has_origin(source)]
     if origins:
         result._origin = Origin(

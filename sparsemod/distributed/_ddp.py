@@ -41,7 +41,8 @@ _MODULE = "torch.nn.parallel.distributed"
 _DDP = f"{_MODULE}:DistributedDataParallel"
 _JOIN = "torch.distributed.algorithms.join:Join"
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
-_STEPPING_HOOKS = (f"{_HOOKS}.ddp_zero_hook", f"{_HOOKS}.optimizer_overlap_hooks")
+_OPTIMIZER_HOOKS = f"{_HOOKS}.optimizer_overlap_hooks"
+_STEPPING_HOOKS = (f"{_HOOKS}.ddp_zero_hook", _OPTIMIZER_HOOKS)
 _WAY_OUT = "Change it on all ranks alike, or use `set_pattern_`, which gives them rank 0's pattern."
 
 feature = patch.Feature("DistributedDataParallel", _MODULE, [f"{_DDP}.__init__"])
@@ -61,12 +62,13 @@ class Replica:
         self._reduced, self._has_sparse_gradient = ddp._build_params_for_reducer()
         self._names = ddp._build_debug_param_to_name_mapping(self._reduced)
         self._is_training, self._replaced_by = self._is_in_forward(), ""
-        self._is_syncing = self._was_syncing = True  # In the last pass; and in the one before too.
+        self._is_syncing = self._was_syncing = True  # In the latest pass, and before it.
         self._moment, self._conversion = (-1, 0) if is_late else (clock.now, clock.last_conversion)
         parameters = self.observe()
         if is_late:
             parameters = {name: W for name, W in parameters.items() if W._change is None}
-        self._summaries, self._accumulators = _summaries(parameters), _accumulators(parameters)
+        self._summaries = _summaries(parameters)
+        self._accumulators: object = _accumulators(parameters)  # The reducer has hooks on them.
         _replicas[ddp] = self
 
     @property
@@ -119,11 +121,14 @@ class Replica:
 
     def before_forward(self) -> None:
         # One rank alone may load other weights to evaluate them, and put the old ones back.
-        self._is_training = torch.is_grad_enabled()
+        self._is_training, self._was_syncing = torch.is_grad_enabled(), self._is_syncing
         if self._is_training:
             self._catch_up()
-            is_syncing = self._ddp().require_backward_grad_sync
-            self._was_syncing, self._is_syncing = self._is_syncing and is_syncing, is_syncing
+            self._is_syncing = self._ddp().require_backward_grad_sync
+            for hook, _ in self._ddp()._comm_hooks:
+                if getattr(hook, "__module__", "") == _OPTIMIZER_HOOKS:
+                    state = inspect.getclosurevars(hook).nonlocals["optimizer_state"]
+                    patch.specialize(state.functional_optimizer, _StepsValues)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -149,7 +154,7 @@ class Replica:
         if self._conversion != clock.last_conversion:
             self._conversion = clock.last_conversion
             for cause in _replacers(ddp):
-                self._accumulators = {"": None}
+                self._accumulators = None
                 self._replaced_by = self._replaced_by if cause == "prune_" else cause
         if self._replaced_by:
             raise RuntimeError(
@@ -160,7 +165,7 @@ class Replica:
             return False
         parameters = self.observe()
         summaries = _summaries(parameters)
-        is_stale = _accumulators(parameters) != self._accumulators  # The reducer has hooks on them.
+        is_stale = _accumulators(parameters) != self._accumulators
         if is_stale or summaries != self._summaries:
             change = "another number of entries" if is_stale else "another pattern"
             occasion = f"a sparse parameter under DistributedDataParallel took {change}"
@@ -353,20 +358,9 @@ class _WatchedJoin:
         return super().__exit__(*exception, **options)  # type: ignore[misc]
 
 
-_OVERLAP = f"{_HOOKS}.optimizer_overlap_hooks"
+class _StepsValues:
+    """For a functional optimizer inside a hook. A bucket has gradients for the values."""
 
-
-overlap = patch.Feature("Optimizers inside DDP's hook", _OVERLAP)
-
-
-@overlap.wrap(f"{_OVERLAP}:_OptimizerHookState.__init__", patch.always)
-def step_values(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
-    """Shows its functional optimizer the values, which is what a bucket has gradients for."""
-    original(state, *args, **kwargs)
-    step = state.functional_optimizer.step_param
-
-    def step_param(parameter: Tensor, gradient: Tensor | None) -> None:
+    def step_param(self, parameter: Tensor, gradient: Tensor | None) -> None:
         with disarmed() if isinstance(parameter, Sparse) else contextlib.nullcontext():
-            step(parameter, gradient)
-
-    state.functional_optimizer.step_param = step_param
+            super().step_param(parameter, gradient)  # type: ignore[misc]

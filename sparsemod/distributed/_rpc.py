@@ -21,13 +21,17 @@ from sparsemod._tensor import Sparse
 from sparsemod._tensor.fields import portable
 from sparsemod._tensor.handlers import instances
 from sparsemod._tensor.sparse import HANDLERS, own, wrap
+from sparsemod.serialization._pickling import pack, unpack
 
 _RPC = "torch.distributed.rpc"
 
 feature = patch.Feature(
     "RPC",
     _RPC,
-    [f"{_RPC}:{name}" for name in ("remote", "api._invoke_rpc", "RRef.__init__")],
+    [
+        *(f"{_RPC}:{name}" for name in ("remote", "api._invoke_rpc", "RRef.__init__")),
+        *(f"{_RPC}.api:_invoke_rpc_{kind}" for kind in ("builtin", "torchscript")),
+    ],
 )
 
 

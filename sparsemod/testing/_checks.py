@@ -1,4 +1,4 @@
-"""The checks that run in one process. Each compares with the dense matrix in float64 on the CPU."""
+"""What the self-check tries, on each device and over ranks. Each compares with the dense matrix."""
 
 from __future__ import annotations
 

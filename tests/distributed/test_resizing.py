@@ -321,3 +321,64 @@ def test_wrapper_whose_parameters_were_replaced_evaluates_but_does_not_train():
             assert_close(ddp(batch(0, 6)), network()(batch(0, 6)))
         with pytest.raises(RuntimeError, match=f"{change.__name__}.*Wrap it anew"):
             ddp(batch(0, 6))
+
+
+@on_ranks(2)
+def test_wrapper_whose_model_was_sparse_for_a_while_still_averages():
+    ddp, twin = DDP(network(None), find_unused_parameters=True), network(None)
+    densify(prune_(ddp.module, 0.5)), densify(prune_(twin, 0.5))
+    train(ddp, adam(ddp), range(2)), train(twin, adam(twin), range(2), whole=True)
+    assert_same_state(ddp.module, twin)
+
+
+@on_ranks(2)
+def test_first_pruning_through_the_wrapper_follows_rank_zero():
+    ddp, twin = DDP(network(None)), prune_(network(None), 0.3)
+    prune_(ddp, 0.3 + 0.2 * dist.get_rank())
+    train(ddp, adam(ddp), range(2)), train(twin, adam(twin), range(2), whole=True)
+    assert_same_state(ddp.module, twin)
+
+
+@on_ranks(2)
+def test_first_pruning_of_the_inner_model_is_compared_at_the_next_pass():
+    ddp = DDP(network(None))
+    prune_(ddp.module, 0.3 + 0.2 * dist.get_rank())
+    with pytest.raises(PatternMismatchError, match="ranks disagree"):
+        ddp(batch(0, 6))
+
+
+class PrunesItself(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = network(None)
+
+    def forward(self, x):
+        return prune_(self.layers, 0.5)(x)
+
+
+@on_ranks(2)
+def test_first_pruning_inside_the_forward_pass():
+    ddp, twin = DDP(PrunesItself()), PrunesItself()
+    train(ddp, adam(ddp), range(3)), train(twin, adam(twin), range(3), whole=True)
+    assert_same_state(ddp.module, twin)
+
+
+@pytest.mark.parametrize("nnz", [network()[0].weight.nnz(), 3])
+@on_ranks(2)
+def test_copied_wrapper_follows_a_change_before_its_first_pass(nnz):
+    ddp, twin = copy.deepcopy(DDP(network())), network()
+    resize(ddp.module, None, 0, nnz), resize(twin, None, 0, nnz)
+    train(ddp, adam(ddp), range(3)), train(twin, adam(twin), range(3), whole=True)
+    assert_same_state(ddp.module, twin)
+
+
+@on_ranks(2)
+def test_composable_replicate():
+    from torch.distributed._composable import replicate
+
+    model, twin = replicate(network()), network()
+    ours, theirs = adam(model), adam(twin)
+    for nnz in (20, 7):
+        train(model, ours, range(2)), train(twin, theirs, range(2), whole=True)
+        assert_same_state(model, twin)
+        resize(model, ours, 0, nnz), resize(twin, theirs, 0, nnz)

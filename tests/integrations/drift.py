@@ -44,6 +44,8 @@ def widened(owner, name):
             setattr(owner, name, classmethod(make(getattr(declared, "__func__", declared))))
         else:
             changed = make(getattr(owner, name))
+            if inspect.ismodule(owner) and not name.startswith("_"):  # For its importers too.
+                patch._rebind(declared, changed)
             changed.__module__, changed.__qualname__ = owner.__name__, name  # For pickle.
             setattr(
                 owner,

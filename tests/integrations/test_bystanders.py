@@ -1,8 +1,11 @@
 """Dense programs behave as they do without sparsemod."""
 
 import importlib
+import os
 import pickle
 import sys
+import traceback
+import warnings
 
 import pytest
 import torch
@@ -13,7 +16,6 @@ from torch.testing import assert_close
 from sparsemod import (
     PatternMismatchError,
     Sparse,
-    SparseBuffer,
     SparseParameter,
     UnregisteredSparseWarning,
 )
@@ -37,7 +39,7 @@ def snapshot():
     names = {(owner, k): v for owner in owners for k, v in vars(owner).items() if callable(v)}
     optimizer, module = sys.modules["torch.optim.optimizer"], torch.nn.modules.module
     lists = (
-        sys.meta_path, optimizer._global_optimizer_pre_hooks, optimizer._foreach_supported_types,
+        sys.path_hooks, optimizer._global_optimizer_pre_hooks, optimizer._foreach_supported_types,
         module._global_parameter_registration_hooks, ForkingPickler._extra_reducers,
     )
     return names, [len(each) for each in lists], "data" in vars(torch.Tensor)
@@ -61,10 +63,12 @@ threads = [threading.Thread(target=first_use) for _ in range(8)]
 assert keys == [4] * 8, keys
 assert not hasattr(torch.nn.Module._save_to_state_dict.__wrapped__, "__wrapped__")
 
-from sparsemod.integrations import patch
+from sparsemod._patches import patch
 features = [feature for feature in patch.FEATURES if feature.module in sys.modules]
 declared = {patch.locate(wrap.target) for feature in features for wrap in feature.wraps}
-assert replaced() <= declared, replaced() - declared
+wraps = [getattr(*name) for name in declared]
+imported = {name for name in replaced() if any(vars(name[0])[name[1]] is each for each in wraps)}
+assert replaced() <= declared | imported, replaced() - declared - imported
 print(len(replaced()))
 """
 
@@ -90,17 +94,20 @@ def load_into_meta():
 
 
 @pytest.mark.parametrize(
-    ("call", "caller"),
-    [
-        (lambda: nn.init.trunc_normal_(torch.empty(2), mean=100.0), nn.init.__file__),
-        (lambda: nn.init.trunc_normal_(SparseBuffer(ring()), mean=100.0), nn.init.__file__),
-        (load_into_meta, __file__ if torch.__version__ >= "2.11" else nn.modules.module.__file__),
-    ],
+    "call", [lambda: nn.init.trunc_normal_(torch.empty(2), mean=100.0), load_into_meta]
 )
-def test_warning_of_a_wrapped_function_points_at_its_caller(call, caller):
-    with pytest.warns(UserWarning) as caught:
-        call()
-    assert caught[0].filename == caller
+def test_warning_of_a_wrapped_function_is_still_filtered_as_pytorchs(call):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module=r"torch\.nn\.")
+        with pytest.raises(UserWarning):
+            call()
+
+
+def test_traceback_through_a_wrap_shows_our_lines():
+    with pytest.raises(NotImplementedError) as caught:
+        nn.init.trunc_normal_(Sparse(ring()))
+    ours = [each for each in traceback.extract_tb(caught.tb) if "_patches" in each.filename]
+    assert ours and all(each.line and os.path.isfile(each.filename) for each in ours)
 
 
 def test_functions_of_pytorch_pickle():
@@ -244,3 +251,44 @@ def test_scripted_code_still_asks_for_distributed_gradients():
         return len(dist_autograd.get_gradients(context))
 
     assert "aten::get_gradients" in str(torch.jit.script(count).graph)
+
+
+ESCAPED = """
+import torch, sparsemod
+from torch_geometric.utils import add_remaining_self_loops, add_self_loops as renamed, loop
+kept, code = [renamed, add_remaining_self_loops], renamed.__code__
+dense = torch.eye(5).roll(1, 0)
+W = sparsemod.Sparse(dense)
+assert renamed is loop.add_self_loops is not kept[0] and kept[0].__code__ is code
+assert isinstance(renamed(W)[0], sparsemod.Sparse)
+assert kept[0](W)[0].to_dense().equal(dense + torch.eye(5))
+try:
+    kept[1](W)
+except (RuntimeError, IndexError):
+    print("raised")
+"""
+
+
+def test_imported_function_is_rebound_and_one_that_escaped_is_right_or_raises():
+    pytest.importorskip("torch_geometric")
+    assert "raised" in run_python("-c", ESCAPED)
+
+
+BOUND_EARLY = """
+import torch, sparsemod
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, W, x):
+        ctx.x = x
+        return W @ x
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.x.T, None
+product, dense, x = Product.apply, torch.eye(5).roll(1, 0), torch.randn(5, 3)
+product(W := sparsemod.SparseParameter(dense), x).sum().backward()
+torch.testing.assert_close(W.grad.to_dense(), dense * x.sum(1))
+"""
+
+
+def test_custom_function_that_was_bound_before_the_first_pattern():
+    run_python("-c", BOUND_EARLY)

@@ -72,7 +72,6 @@ def test_gradcheck(fast_mode):
 @pytest.mark.parametrize(
     ("call", "way_out"),
     [
-        (lambda W: torch.func.jacrev(torch.matmul)(W, X), "with_values"),
         (lambda W: torch.func.jacfwd(torch.matmul)(W, X), "with_values"),
         (lambda W: torch.func.hessian(lambda W: (W @ X).sin().sum())(W), "with_values"),
     ],
@@ -80,6 +79,16 @@ def test_gradcheck(fast_mode):
 def test_refusal_names_the_way_out(call, way_out):
     with pytest.raises(NotImplementedError, match=way_out):
         call(SparseParameter(ring()))
+
+
+@pytest.mark.parametrize("matrix", [ring(), ring() + ring(shift=2)])
+@pytest.mark.parametrize("chunk_size", [None, 1, 2])
+def test_jacobian_is_that_of_the_masked_matrix(matrix, chunk_size):
+    def jacobian(function, W):
+        return torch.func.jacrev(function, chunk_size=chunk_size)(W)
+
+    expected = jacobian(lambda W: (W * (matrix != 0) @ X).sin(), matrix)
+    assert_close(jacobian(lambda W: (W @ X).sin(), Sparse(matrix)).to_dense(), expected)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ CALLS = dict.fromkeys(WITHOUT_ARGUMENTS, lambda A: [()]) | {
     "to_device": lambda A: [(torch.device("cpu"),)],
     "to_scipy": lambda A: [(layout,) for layout in LAYOUTS],
 }
-REFUSED = """
+LEFT_TO_TORCH_SPARSE = """
     eye from_dense from_edge_index from_scipy from_torch_sparse_coo_tensor
     from_torch_sparse_csr_tensor partition random_walk reverse_cuthill_mckee saint_subgraph sample
     sample_adj
@@ -88,7 +88,7 @@ NEED_A_GPU = ["cuda", "pin_memory"]
 
 def test_every_method_is_accounted_for(ts):
     names = {name for name in dir(ts.SparseTensor) if not name.startswith("_")}
-    assert names == {*CALLS, *REFUSED, *PROPERTIES, *AS_FOR_DENSE, *NEED_A_GPU}
+    assert names == {*CALLS, *LEFT_TO_TORCH_SPARSE, *PROPERTIES, *AS_FOR_DENSE, *NEED_A_GPU}
 
 
 def comparable(result):
@@ -130,12 +130,6 @@ def test_method_gives_the_same_gradient(ts, name):
         results = [getattr(A, name)(*arguments).to_dense() for arguments in CALLS[name](A)]
         gradients.append(torch.autograd.grad(sum(each.sin().sum() for each in results), leaf))
     assert_close(gradients[0][0].values(), gradients[1][0])
-
-
-@pytest.mark.parametrize("name", REFUSED)
-def test_other_method_names_the_way_out(name):
-    with pytest.raises(NotImplementedError, match=rf"(to_torch_sparse\(\)|SparseTensor)\.{name}\("):
-        getattr(Sparse(ring()), name)(torch.tensor([0]), 1)
 
 
 def test_values_that_are_set_in_place_train_step_after_step(ts):

@@ -275,7 +275,7 @@ def test_dense_weight_of_another_shape_is_refused(folder):
 
 
 def test_version_that_loads_in_another_way_is_refused(folder, monkeypatch):
-    past_the_wrap = transformers.core_model_loading.convert_and_load_state_dict_in_model
+    past_the_wrap = transformers.modeling_utils.convert_and_load_state_dict_in_model.__wrapped__
     monkeypatch.setattr(transformers.modeling_utils, past_the_wrap.__name__, past_the_wrap)
     with pytest.raises(NotImplementedError, match=r"transformers \d.*sparsify\(model"):
         AutoModel.from_pretrained(folder, ignore_mismatched_sizes=True)

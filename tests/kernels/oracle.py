@@ -2,6 +2,7 @@
 
 import torch
 
+from sparsemod._kernels import derivatives
 from sparsemod._pattern import Pattern
 
 FLOATING = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -84,3 +85,8 @@ def assert_like_dense(function, reference, *operands):
         assert tensor.dtype == dtype
         scale = max(1.0, truth.detach().abs().max().item()) if truth.numel() else 1.0
         torch.testing.assert_close(tensor.cpu().to(wide), truth, rtol=0, atol=tolerance * scale)
+
+
+def linear(pattern, values, x, transpose=False):
+    """``x @ op(A).T``, for `x` of shape ``(..., N)``."""
+    return derivatives.product(pattern, values, x, -1, transpose)

@@ -10,14 +10,22 @@ from torch.utils.checkpoint import checkpoint
 
 from sparsemod import _kernels
 from sparsemod._kernels.portable import gather
-from tests.kernels.oracle import assert_like_dense, dense, dense_reduce, draw, ring, scattered
+from tests.kernels.oracle import (
+    assert_like_dense,
+    dense,
+    dense_reduce,
+    draw,
+    linear,
+    ring,
+    scattered,
+)
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 
 def everything(pattern, values, x):
     reduced = sum(_kernels.reduce_matmul(pattern, values, x, name) for name in ("mean", "max"))
-    return _kernels.matmul(pattern, values, x) + _kernels.linear(pattern, values, x.T).T + reduced
+    return _kernels.matmul(pattern, values, x) + linear(pattern, values, x.T).T + reduced
 
 
 def assert_trains(pattern, function=everything):
@@ -76,8 +84,10 @@ def test_saved_tensor_hooks_see_only_what_is_needed():
 
 def test_the_gradient_of_the_values_alone_builds_no_transpose():
     pattern = scattered(7, 5)
-    _kernels.matmul(pattern, draw(pattern.nnz).requires_grad_(), draw(5, 3)).sum().backward()
-    assert "transposed" not in pattern._caches
+    result = _kernels.matmul(pattern, draw(pattern.nnz).requires_grad_(), draw(5, 3))
+    before = len(pattern.tensors())
+    result.sum().backward()
+    assert len(pattern.tensors()) == before
 
 
 def test_values_swapped_before_backward_raise():
@@ -111,7 +121,7 @@ def test_no_allocation_is_as_large_as_m_by_n_or_nnz_by_k(monkeypatch, dtype):
         for shape in [(pattern.nnz,), (size, width)]
     )
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        result = _kernels.matmul(pattern, values, x) + _kernels.linear(pattern, values, x.T).T
+        result = _kernels.matmul(pattern, values, x) + linear(pattern, values, x.T).T
         result += _kernels.reduce_matmul(pattern, values, x, "mean" if dtype.is_complex else "max")
         if is_trained:
             result.backward(result.detach())

@@ -10,6 +10,7 @@ from tests.kernels.oracle import (
     dense,
     dense_reduce,
     draw,
+    linear,
     ring,
     scattered,
 )
@@ -31,7 +32,7 @@ class Everything(torch.nn.Module):
     def forward(self, values, x):
         hidden = _kernels.matmul(self.pattern, values, x)
         values = values + _kernels.sampled(self.pattern, hidden, x)
-        x = _kernels.linear(self.pattern, values, hidden.T, transpose=True).T.tanh()
+        x = linear(self.pattern, values, hidden.T, transpose=True).T.tanh()
         mean, top = (_kernels.reduce_matmul(self.pattern, values, x, r) for r in ("mean", "max"))
         return mean + top
 

@@ -18,6 +18,7 @@ from tests.kernels.oracle import (
     dense,
     draw,
     from_mask,
+    linear,
     ring,
     scattered,
 )
@@ -41,7 +42,7 @@ def assert_products_like_dense(pattern, dtype, transpose, device="cpu"):
         )
     for shape in [(size,), (5, size), (2, 35, size), (0, size)]:
         assert_like_dense(
-            lambda v, x: _kernels.linear(placed, v, x, transpose),
+            lambda v, x: linear(placed, v, x, transpose),
             lambda v, x: x @ matrix(v).T,
             values,
             draw(*shape, dtype=dtype).to(device),
@@ -106,8 +107,8 @@ def test_integers_are_exact_and_wrap_as_dense_ones_do(pattern, dtype):
     a, b = (draw(size, 3, dtype=dtype) for size in pattern.shape)
     matrix = dense(pattern, values)
     torch.testing.assert_close(_kernels.matmul(pattern, values, b), matrix @ b)
-    torch.testing.assert_close(_kernels.linear(pattern, values, a.T, True), a.T @ matrix)
-    torch.testing.assert_close(_kernels.linear(pattern, values, a[:, 0], True), a[:, 0] @ matrix)
+    torch.testing.assert_close(linear(pattern, values, a.T, True), a.T @ matrix)
+    torch.testing.assert_close(linear(pattern, values, a[:, 0], True), a[:, 0] @ matrix)
     torch.testing.assert_close(_kernels.sampled(pattern, a, b), at_entries(pattern, a @ b.T))
 
 
@@ -136,7 +137,7 @@ def test_operands_that_do_not_lie_in_memory_as_they_read(name, dtype):
     torch.testing.assert_close(_kernels.sampled(pattern, *odd[1:]), at_entries(pattern, x @ y.T))
     leaves = values.requires_grad_(), x.requires_grad_()
     torch.testing.assert_close(
-        torch.autograd.grad(_kernels.linear(pattern, *leaves), leaves, odd[2]),
+        torch.autograd.grad(linear(pattern, *leaves), leaves, odd[2]),
         torch.autograd.grad(x @ dense(pattern, values).T, leaves, y),
     )
 
@@ -162,7 +163,7 @@ def test_second_derivatives(pattern, dtype):
     a, b = (draw(size, 2, dtype=dtype).requires_grad_() for size in pattern.shape)
     for function, operands in [
         (lambda v, x: _kernels.matmul(pattern, v, x), (values, b)),
-        (lambda v, x: _kernels.linear(pattern, v, x.T, True), (values, a)),
+        (lambda v, x: linear(pattern, v, x.T, True), (values, a)),
         (lambda a, b: _kernels.sampled(pattern, a, b), (a, b)),
     ]:
         assert gradcheck(function, operands, fast_mode=True)

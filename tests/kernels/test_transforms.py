@@ -6,7 +6,7 @@ from torch import func
 from torch.autograd import forward_ad
 
 from sparsemod import _kernels
-from tests.kernels.oracle import at_entries, dense, dense_reduce, draw, ring, scattered
+from tests.kernels.oracle import at_entries, dense, dense_reduce, draw, linear, ring, scattered
 
 
 @pytest.fixture(params=[lambda: scattered(3, 2, 0.6), lambda: ring(3)], ids=["scattered", "ring"])
@@ -27,7 +27,7 @@ def case(request, pattern):
         )
     if name == "linear":
         return (
-            lambda v, x: _kernels.linear(pattern, v, x, transpose=True),
+            lambda v, x: linear(pattern, v, x, transpose=True),
             lambda v, x: x @ dense(pattern, v),
             (values, draw(2, rows)),
         )

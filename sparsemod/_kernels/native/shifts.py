@@ -1,7 +1,11 @@
-"""A layout of images in which each tap of a convolution reads the same numbers, shifted.
+"""Convolutions that visit each entry of the weight in turn, and unfold nothing.
 
-All images of a channel lie in one line, with zeros between their rows. With a stride, a channel
-has a line for each phase: the pixels that are a whole number of strides apart.
+Images are laid out so that each tap reads the same numbers, shifted. All images of a channel lie in
+one line, with zeros between their rows. With a stride, a channel has a line for each phase: the
+pixels that are a whole number of strides apart.
+
+Some places in a line of y belong to no window. They hold zeros on the way back, so the values and
+x must then be finite. The caller checks.
 """
 
 from __future__ import annotations

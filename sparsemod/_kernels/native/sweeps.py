@@ -1,4 +1,4 @@
-"""The backend that visits each entry in turn. Operands are checked, contiguous and not empty."""
+"""The kernels that visit each entry in turn, or read a bitmap as it is. See `Backend`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Products of two sparse matrices, from a chunk of the pairs of entries that meet at a time."""
+"""Products of two sparse matrices, from a chunk of their matching pairs of entries at a time."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsemod._pattern import Pattern
-from sparsemod._pattern.indices import find
+from sparsemod._pattern.indices import find_sorted
 from sparsemod._pattern.products import matching_pairs
 from sparsemod._precision import accumulable, widened
 
@@ -22,7 +22,7 @@ def contraction(
     for ours, theirs, positions in matching_pairs(a, b):
         start = int(torch.searchsorted(stored[0], positions[0, 0]))
         end = int(torch.searchsorted(stored[0], positions[0, -1], right=True))
-        entries = [ours, theirs, find(stored[:, start:end], positions, c.shape) + start]
+        entries = [ours, theirs, find_sorted(stored[:, start:end], positions, c.shape) + start]
         targets = entries.pop(wanted)
         terms = wide_first.index_select(0, entries[0]) * wide_second.index_select(0, entries[1])
         sums.index_add_(0, targets, terms.to(sums.dtype))
