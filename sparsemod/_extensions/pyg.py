@@ -28,6 +28,32 @@ from sparsemod._torch_sparse import origins
 
 OLDEST = "2.7"  # Before it, `Data` fails when it asks whether a sparse `adj_t` belongs to nodes.
 
+_LOOPS = "torch_geometric.utils.loop"
+_KEPT_LOOP = f"For a SparseTensor, PyG replaces self-loops; here it keeps them. {origins.WAY_OUT}"
+_SECOND_LOOP = (
+    "For a SparseTensor, PyG replaces the self-loops that exist; here it adds to them, as in "
+    f"GCNConv's `gcn_norm`. Call `remove_diag()` first. {origins.WAY_OUT}"
+)
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# These take any tensor for a list of edges. Beside each is the argument that values stand for.
+_NEED_EDGE_LIST = {
+    "ChebConv": "edge_weight",
+    "DirGNNConv": "",
+    "FastRGCNConv": "edge_type",
+    "FiLMConv": "edge_type",
+    "MFConv": "",
+    "PDNConv": "edge_attr",
+    "RGATConv": "edge_type",
+    "RGCNConv": "edge_type",
+    "SuperGATConv": "",
+    "WLConvContinuous": "edge_weight",
+}
+_REFUSED = {
+    "HypergraphConv": "Pass `H.indices()` of the nodes x hyperedges matrix.",
+    "MeshCNNConv": "Pass the `edge_index`: its order matters, and a sparse tensor is sorted.",
+}
+_SKIP_WEIGHTS = ("GINConv", "SAGEConv", "SignedConv")
+
 
 class _PyG(patch.Feature):
     """On a version that we cannot serve, each wrap whose target is there refuses instead.
@@ -55,13 +81,6 @@ def _version() -> TorchVersion:
 
 
 feature = _PyG("PyG", "torch_geometric")
-
-_LOOPS = "torch_geometric.utils.loop"
-_KEPT_LOOP = f"For a SparseTensor, PyG replaces self-loops; here it keeps them. {origins.WAY_OUT}"
-_SECOND_LOOP = (
-    "For a SparseTensor, PyG replaces the self-loops that exist; here it adds to them, as in "
-    f"GCNConv's `gcn_norm`. Call `remove_diag()` first. {origins.WAY_OUT}"
-)
 
 
 def _is_graph(value: object) -> bool:
@@ -273,28 +292,6 @@ def call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     where a former `SparseTensor` gives other numbers."""
     args, kwargs = prepare(layer, args, kwargs)
     return original(layer, *args, **kwargs)
-
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-# These take any tensor for a list of edges. Beside each is the argument that values stand for.
-_NEED_EDGE_LIST = {
-    "ChebConv": "edge_weight",
-    "DirGNNConv": "",
-    "FastRGCNConv": "edge_type",
-    "FiLMConv": "edge_type",
-    "MFConv": "",
-    "PDNConv": "edge_attr",
-    "RGATConv": "edge_type",
-    "RGCNConv": "edge_type",
-    "SuperGATConv": "",
-    "WLConvContinuous": "edge_weight",
-}
-_REFUSED = {
-    "HypergraphConv": "Pass `H.indices()` of the nodes x hyperedges matrix.",
-    "MeshCNNConv": "Pass the `edge_index`: its order matters, and a sparse tensor is sorted.",
-}
-_SKIP_WEIGHTS = ("GINConv", "SAGEConv", "SignedConv")
 
 
 @uncompiled

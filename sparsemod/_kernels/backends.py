@@ -29,6 +29,19 @@ from sparsemod._pattern.encodings import FEWEST_IN_BITMAP
 from sparsemod._pattern.indices import INTEGER_DTYPES
 from sparsemod._precision import HALF_DTYPES, accumulable, summed, widened
 
+_SUMMED_IN_FLOAT32 = (torch.float32, torch.complex64, *HALF_DTYPES)
+# PyTorch's routines add the terms of a dot product in turn, so more are taken in several runs.
+_MOST_TOKENS = 4 * LONG
+SWEEP, FEW_TOKENS, DENSE = "sweep", "few_tokens", "dense"
+_MOST_SCATTERED = 32  # Up to here at least, a transposed sweep needs no transposed pattern.
+_DTYPES = frozenset(
+    (
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+        *(torch.complex64, torch.complex128),
+        *INTEGER_DTYPES,
+    )
+)
+
 
 class Backend(Protocol):
     """Operands are checked, contiguous and not empty. `shape` is that of the result.
@@ -84,10 +97,6 @@ class Sweeper(Backend, Protocol):
 
 with lasting():  # Any other layout, device, wrapper or lazy negation has other keys.
     _PLAIN_KEYS = _dispatch_keys(torch.empty(0, device="cpu"))
-
-_SUMMED_IN_FLOAT32 = (torch.float32, torch.complex64, *HALF_DTYPES)
-# PyTorch's routines add the terms of a dot product in turn, so more are taken in several runs.
-_MOST_TOKENS = 4 * LONG
 
 
 def _backend(pattern: Pattern, x: Tensor, way: str, times_zeros: Tensor | None) -> Backend:
@@ -270,11 +279,6 @@ def _cast(result: Tensor, dtype: torch.dtype) -> Tensor:
     return result if result.dtype is dtype else result.to(dtype)
 
 
-SWEEP, FEW_TOKENS, DENSE = "sweep", "few_tokens", "dense"
-
-_MOST_SCATTERED = 32  # Up to here at least, a transposed sweep needs no transposed pattern.
-
-
 def way_for(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: bool) -> str:
     """The quickest way to a product with `x`. With `dots`, the gradient of the values is wanted.
 
@@ -308,15 +312,6 @@ def is_finite(x: Tensor) -> bool:
     if x.dtype is torch.float16 and x.numel():  # Its sum would soon overflow.
         return all(map(math.isfinite, x.aminmax()))
     return math.isfinite(x.sum())
-
-
-_DTYPES = frozenset(
-    (
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-        *(torch.complex64, torch.complex128),
-        *INTEGER_DTYPES,
-    )
-)
 
 
 def check_product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bool) -> None:

@@ -29,6 +29,8 @@ _FOR_VALUES = (
 #: By name and dtype. Each takes an array of 64-bit words, and returns whether memory sufficed.
 Library = dict[tuple[str, torch.dtype | None], Callable[[bytes], bool]]
 
+_SOFT_PAUSE = 1
+
 
 def runnable() -> tuple[str, ...]:
     """The builds that this processor can run, best first, as PyTorch judges it."""
@@ -61,9 +63,6 @@ def load_best() -> tuple[str, Library | None]:
             if library := load(build):
                 return build, library
     return "portable", None
-
-
-_SOFT_PAUSE = 1
 
 
 def _find(name: str) -> Any:

@@ -50,6 +50,11 @@ from sparsemod._tensor.sparse import (
 Hook = Callable[[Any], Any]
 _ORIGINAL = "_sparsemod_hook"
 
+#: The key under which a gradient accumulator keeps the check that it is still its leaf's.
+ACCUMULATOR_CHECK = "sparsemod.check"
+#: Those checks. There is none unless a graph from before a change of pattern is still alive.
+accumulator_checks: weakref.WeakSet[Callable[..., None]] = weakref.WeakSet()
+
 
 def for_python(values: Tensor | None, pattern: Pattern | None) -> Tensor | None:
     """Autograd's gradient of a tensor that has `pattern`, or that is dense."""
@@ -279,13 +284,6 @@ def graph_nodes(roots: Sequence[Any]) -> Iterator[Any]:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
             yield node
-
-
-#: The key under which a gradient accumulator keeps the check that it is still its leaf's.
-ACCUMULATOR_CHECK = "sparsemod.check"
-
-#: Those checks. There is none unless a graph from before a change of pattern is still alive.
-accumulator_checks: weakref.WeakSet[Callable[..., None]] = weakref.WeakSet()
 
 
 def check_graph(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:

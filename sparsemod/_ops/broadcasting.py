@@ -24,6 +24,8 @@ from sparsemod._precision import gathered
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.sparse import is_plain, wrap
 
+_BYTES_PER_INDEX = 40  # Indices in int64, and the copies that sorting them takes.
+
 
 def all_sparse(values: Tensor, pattern: Pattern) -> Parts:
     if pattern.sparse_dim == len(pattern.shape):
@@ -59,9 +61,6 @@ def reshaped(values: Tensor, pattern: Pattern, shape: Sequence[int]) -> Parts:
     if count < 1 or tuple(shape[count:]) != dense or not math.prod(dense):
         (values, pattern), count = all_sparse(values, pattern), len(shape)
     return values, axes.with_sizes(pattern, tuple(map(axes.checked_size, shape[:count])))
-
-
-_BYTES_PER_INDEX = 40  # Indices in int64, and the copies that sorting them takes.
 
 
 def broadcast_shape(name: str, *operands: Any) -> list[int]:

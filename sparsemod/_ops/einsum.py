@@ -37,6 +37,9 @@ from sparsemod._tensor.sparse import describe, wrap
 _ENTRY = 51  # The label of the first dimension of values: the last that PyTorch accepts.
 _UNIT = -1  # The label of a dimension of size 1, since a sparse tensor needs some dimension.
 
+Labels = list[int]
+_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
 
 class _Term(NamedTuple):
     """A sparse operand, with the labels of its sparse and of its dense dimensions."""
@@ -189,11 +192,6 @@ def _dense_product(
         product = derivatives.product(pattern, values, x, -2, transpose)
     order = before + rows + head + after
     return _arranged(product.view([sizes[label] for label in order]), order, result).to(dtype)
-
-
-Labels = list[int]
-
-_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 def parse(equation: str, shapes: Sequence[Sequence[int]]) -> tuple[list[Labels], Labels]:

@@ -48,6 +48,8 @@ from sparsemod._tensor.sparse import describe, is_plain, wrap
 #: An index tensor is in range and not negative. None adds a dimension.
 Key = slice | Tensor | None
 
+_MOST_UNBOUND = 1 << 20
+
 
 def sliced(values: Tensor, pattern: Pattern, dim: int, key: slice) -> formats.Parts:
     wanted = range(*key.indices(pattern.shape[dim]))
@@ -196,9 +198,6 @@ def elements(keys: Sequence[Key]) -> tuple[Tensor, torch.Size] | None:
         return None
     positions = torch.stack(torch.broadcast_tensors(*keys))
     return positions.reshape(len(keys), positions[0].numel()), positions.shape[1:]
-
-
-_MOST_UNBOUND = 1 << 20
 
 
 @implements(Tensor.__getitem__)

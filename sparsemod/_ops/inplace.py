@@ -59,6 +59,8 @@ _PRODUCTS = ("mul", "multiply")
 _ALWAYS_ZERO = {*ZERO_PRESERVING, *_PRODUCTS, "zero", "dropout"}
 _ZERO_FROM_ZEROS = {"add", "sub", "subtract", "lerp", "addcmul", "copy"}
 
+Row = Sequence[Any]
+
 
 def plain_operands(name: str, call: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
     """What `call`, which writes to the first of `operands`, has to get in their place."""
@@ -243,9 +245,6 @@ for _func in (
     torch.dropout_,
 ):
     HANDLERS[_func] = _in_place(_func, name_of(_func).rstrip("_"))
-
-
-Row = Sequence[Any]
 
 
 class ListCall:

@@ -35,6 +35,8 @@ from sparsemod._tensor.sparse import describe, is_plain, require_matrix, wrap
 
 _REDUCTIONS = {"mean": "mean", "min": "min", "amin": "min", "max": "max", "amax": "max"}
 
+Labels = list[Any]
+
 
 def _shape_error(name: str, left: Tensor, right: Tensor) -> RuntimeError:
     return RuntimeError(
@@ -285,9 +287,6 @@ def sampled_addmm(
     products = products if alpha == 1 else products * alpha
     products = products if beta == 0 else torch.add(products, values, alpha=beta)
     return wrap(products.to(values.dtype), pattern)
-
-
-Labels = list[Any]
 
 
 def batch_labels(name: str, ours: Sequence[int], theirs: Sequence[int]) -> list[Labels]:

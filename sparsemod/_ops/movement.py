@@ -29,6 +29,8 @@ _CONVERSIONS = """
     short clone contiguous resolve_conj resolve_neg empty_like zeros_like
 """.split()
 
+aten = torch.ops.aten
+
 
 def _converting(func: Any, is_alias: bool = False) -> Handler:
     def convert(input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -131,9 +133,6 @@ def mark_coalesced(input: Sparse, coalesced: bool) -> Sparse:
 @implements(Tensor._values)
 def raw_values(input: Sparse) -> Tensor:
     return input.values().detach()
-
-
-aten = torch.ops.aten
 
 
 def _keeping_the_pattern(func: Any, is_alias: bool) -> Handler:

@@ -32,6 +32,8 @@ Dims = int | Sequence[int] | None
 
 _MOST_DENSE = 1 << 24
 
+_SMALL = 1 << 14
+
 
 class Groups:
     """The entries of a sparse tensor, grouped by the element of the result that they reduce to.
@@ -266,9 +268,6 @@ def sparse_sum(input: Sparse, dim: Dims = None, *, dtype: torch.dtype | None = N
     values = values.sum(within, dtype=dtype) if within else values
     shape = [pattern.shape[each] for each in kept]
     return wrap(*coalesce(pattern.coordinates()[sparse], values, shape))
-
-
-_SMALL = 1 << 14
 
 
 def _extremes(name: str, of_two: Any) -> None:

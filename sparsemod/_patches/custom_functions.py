@@ -105,9 +105,11 @@ def apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: 
     """Has `backward` and the backward hooks of modules get and give matrices, and lets reentrant
     checkpointing notice a change of pattern. Splits and joins matrices for `Scatter` and `Gather`.
     Every `Function.apply` comes here, also one that was bound earlier."""
-    has_sparse = any(map(_is_sparse, args))
-    if has_sparse and function in FUNCTION_HANDLERS:
+    if function in FUNCTION_HANDLERS and any(map(_is_sparse, args)):
         return FUNCTION_HANDLERS[function](*args, **kwargs)
+    if not torch.is_grad_enabled():
+        return original(function, *args, **kwargs)
+    has_sparse = any(map(_is_sparse, args))
     # Under saved-tensor hooks, it may save a sparse tensor that is no argument.
     if has_sparse or torch._C._autograd._top_saved_tensors_default_hooks(False):
         # Outputs do not always lead to the context: a view that was changed in place hides it.

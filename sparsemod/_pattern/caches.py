@@ -16,6 +16,12 @@ from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dis
 #: The tags of an operator that may check indices or build a cache, and so stays out of CUDA graphs.
 UNCAPTURABLE = (torch.Tag.cudagraph_unsafe,)
 
+T = TypeVar("T")
+_MOST_DERIVED = _MOST_PREPARED = 16
+# In ``A = A + B``, each pattern would otherwise hold the next, for as long as the first lives.
+_DEEPEST = 3
+_MISSING: Any = object()
+
 
 class Fence:
     """The moment at which a stream will have finished building some tensors.
@@ -54,13 +60,6 @@ def refuse_capture(device: torch.device) -> None:
             "CUDA graph is being captured. Run the same step once before capturing it."
         )
 
-
-T = TypeVar("T")
-
-_MOST_DERIVED = _MOST_PREPARED = 16
-# In ``A = A + B``, each pattern would otherwise hold the next, for as long as the first lives.
-_DEEPEST = 3
-_MISSING: Any = object()
 
 lock = threading.RLock()
 

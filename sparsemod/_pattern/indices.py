@@ -15,6 +15,10 @@ from torch import Tensor
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 MOST_DIMS = 64  # PyTorch's kernels take no more.
 
+INT32_MAX = torch.iinfo(torch.int32).max
+_INT64_MAX = torch.iinfo(torch.int64).max
+_CACHED_ENTRIES = 1 << 17
+
 
 def is_backed(tensor: Tensor, copies: int = 1, allowance: int = MOST_DIMS) -> bool:
     """Whether reading `tensor` takes about as much memory as came with it.
@@ -101,11 +105,6 @@ def expand_pointers(pointers: Tensor, size: int, nnz: int, name: str = "row") ->
         high, low = pointers[at : at + 2].tolist()
         raise ValueError(f"{rule}, but this one falls from {high} to {low} at {name} {at}.")
     return torch.repeat_interleave(pointers.long().diff(), output_size=nnz)
-
-
-INT32_MAX = torch.iinfo(torch.int32).max
-_INT64_MAX = torch.iinfo(torch.int64).max
-_CACHED_ENTRIES = 1 << 17
 
 
 def index_dtype(*sizes: int) -> torch.dtype:

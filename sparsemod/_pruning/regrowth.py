@@ -30,6 +30,12 @@ from sparsemod.distributed._ddp import replicas_of
 
 M = TypeVar("M", bound=nn.Module)
 
+BLOCK_POSITIONS = 1 << 22
+_PRODUCTS = ("matmul", "__matmul__", "mm", "mv", "addmm", "addmv", "_sparse_mm")
+_TRANSPOSES = ("t", "T", "mT")
+#: Two matrices with a row for each token. The gradient is the first, transposed, times the second.
+Factors = tuple[Tensor, Tensor]
+
 
 def rewire_(
     model: M,
@@ -99,15 +105,6 @@ def _absent_at_random(W: Sparse, count: int) -> Tensor:
             keys, order = sort_keys(found, sizes).sort()
             found = found[:, order[keys.unique_consecutive(return_counts=True)[1].cumsum(0) - 1]]
     return found[:, torch.randperm(found.shape[1], device=device)[:count]]
-
-
-BLOCK_POSITIONS = 1 << 22
-
-_PRODUCTS = ("matmul", "__matmul__", "mm", "mv", "addmm", "addmv", "_sparse_mm")
-_TRANSPOSES = ("t", "T", "mT")
-
-#: Two matrices with a row for each token. The gradient is the first, transposed, times the second.
-Factors = tuple[Tensor, Tensor]
 
 
 def _most_wanted(

@@ -31,6 +31,8 @@ from sparsemod._tensor.sparse import check_indices_for, describe, stored_gradien
 from sparsemod.distributed._ddp import Replica, replicas_of
 from sparsemod.distributed._ranks import broadcast_pattern, jointly, rendezvous, with_notes
 
+T = TypeVar("T")
+
 
 def set_pattern_(
     W: Sparse, indices: Tensor, *, fill: complex = 0.0, optimizer: Optimizer | None = None
@@ -154,9 +156,6 @@ def _rewire(
         follow()
 
     adopt(W, carried(W.values(), fill), pattern, also=assign)
-
-
-T = TypeVar("T")
 
 
 def check_call(name: str, model: object, share_name: str, share: Any, optimizer: Any) -> None:

@@ -36,6 +36,10 @@ _STARTS = {
     (torch.optim.Adagrad, "sum"): "initial_accumulator_value",
 }
 
+#: Our key among the step hooks of an optimizer that had sparse parameters when its step began.
+HOOK = -1  # PyTorch counts up from zero.
+_STEP = Optimizer.profile_hook_step(print).__code__
+
 
 @dataclass
 class _Owner:
@@ -364,11 +368,6 @@ def _check_leftovers(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 f"{describe(parameter)}. Load it while the model is sparse and call `densify` "
                 "afterwards, or make a new optimizer."
             )
-
-
-#: Our key among the step hooks of an optimizer that had sparse parameters when its step began.
-HOOK = -1  # PyTorch counts up from zero.
-_STEP = Optimizer.profile_hook_step(print).__code__
 
 
 @contextlib.contextmanager

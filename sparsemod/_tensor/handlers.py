@@ -21,6 +21,12 @@ H = TypeVar("H", bound=Handler)
 # under that name in `torch`.
 _NAMESPACES = (torch, torch._C._VariableFunctions, Tensor)
 
+T = TypeVar("T")
+# What most arguments are. Dense programs pay for these searches, so they pass over them first.
+_ATOMS = frozenset({Tensor, torch.nn.Parameter, int, float, str, bool, type(None)})
+_AUGMENTED = "setitem iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor".split()
+_WRITING_OPERATORS = {f"__{name}__" for name in _AUGMENTED}
+
 
 def functions_named(*names: str) -> list[Any]:
     """The ``torch.*`` functions and `Tensor` methods of these names that this PyTorch has."""
@@ -134,12 +140,6 @@ def _pass() -> bool:
     return module is not None
 
 
-T = TypeVar("T")
-
-# What most arguments are. Dense programs pay for these searches, so they pass over them first.
-_ATOMS = frozenset({Tensor, torch.nn.Parameter, int, float, str, bool, type(None)})
-
-
 def contains_sparse(values: Iterable[Any]) -> bool:
     """Whether a `Sparse` is among `values`, or in a list or tuple among them."""
     for value in values:
@@ -184,12 +184,6 @@ def instances(kind: type[T], value: Any) -> list[T]:
                 seen.add(id(item))
                 pending.append(item.values() if isinstance(item, dict) else item)
     return found
-
-
-_AUGMENTED = "setitem iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor".split()
-
-
-_WRITING_OPERATORS = {f"__{name}__" for name in _AUGMENTED}
 
 
 def writes(func: Any, kwargs: Mapping[str, Any]) -> bool:

@@ -30,6 +30,9 @@ feature = patch.Feature(
     [f"{_MODULE}:{name}" for name in ("set_model_state_dict", "set_state_dict", "_verify_options")],
 )
 
+ENDS = ("", *(f".{suffix}" for suffix in SUFFIXES))
+_FOR_INDICES = "_sparsemod_for_indices"
+
 
 @feature.wrap(f"{_MODULE}:_iterate_valid_model_state", patch.holds_sparse)
 def with_suffixes(
@@ -139,10 +142,6 @@ class _FittingPlanner(wrapt.ObjectProxy):  # type: ignore[misc]
     def set_up_planner(self, state_dict: Any, metadata: Any, *args: Any, **kwargs: Any) -> None:
         self._self_refit.fit(state_dict, getattr(metadata, "state_dict_metadata", {}))
         self.__wrapped__.set_up_planner(state_dict, metadata, *args, **kwargs)
-
-
-ENDS = ("", *(f".{suffix}" for suffix in SUFFIXES))
-_FOR_INDICES = "_sparsemod_for_indices"
 
 
 def like(old: Any, size: Sequence[int], dtype: torch.dtype) -> Tensor:

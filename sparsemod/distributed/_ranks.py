@@ -46,6 +46,8 @@ _UNUSED_TAG = 0x5BA25E  # No message has it, so a probe takes none that is meant
 # For each group, the prefix of its keys in the store, and the number of rendezvous so far.
 _rounds: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
 
+_SAME_MODEL = "Patterns may differ between ranks, but the model must otherwise be the same."
+
 
 def jointly(name: str, work: Callable[[], T], *exchanges: Exchange) -> T:
     """``work()``. If it fails on one rank, all raise.
@@ -164,9 +166,6 @@ def _has_left(rank: int, group: Any) -> bool:
 def _timeout(group: Any, device: torch.device) -> timedelta:
     options = getattr(group._get_backend(device), "options", None)
     return getattr(options, "_timeout", dist.default_pg_timeout)  # type: ignore[no-any-return]
-
-
-_SAME_MODEL = "Patterns may differ between ranks, but the model must otherwise be the same."
 
 
 def gather_numbers(number: int, group: Any, device: torch.device) -> list[int]:

@@ -51,6 +51,14 @@ from sparsemod.distributed._ranks import jointly, with_notes
 _HASHED_AT_ONCE = 1 << 18
 _ALIGNMENT = 16
 
+aten = torch.ops.aten
+#: The names of the functions whose usual handlers serve, since they need only the values.
+SHARED: set[str] = set()
+#: By name, the handlers that have to communicate. They return NotImplemented to pass a call on.
+COMMUNICATING: dict[str, Handler] = {}
+# With these, autograd gives a tensor another place in its graph.
+_ALIASES = (aten.alias.default, aten.detach.default, aten.view.default)
+
 
 class ShardedPattern(Pattern):
     """Whatever asks for all its positions gets an error, and so never gathers them by accident.
@@ -201,17 +209,6 @@ def _passing(indices: Tensor, nnz: int, mesh: DeviceMesh) -> Iterator[Tensor]:
             )
             dist.broadcast(block, group=group, group_src=rank)
             yield block
-
-
-aten = torch.ops.aten
-
-#: The names of the functions whose usual handlers serve, since they need only the values.
-SHARED: set[str] = set()
-#: By name, the handlers that have to communicate. They return NotImplemented to pass a call on.
-COMMUNICATING: dict[str, Handler] = {}
-
-# With these, autograd gives a tensor another place in its graph.
-_ALIASES = (aten.alias.default, aten.detach.default, aten.view.default)
 
 
 class ShardedSparse(Sparse, DTensor):  # type: ignore[misc]

@@ -24,6 +24,10 @@ from sparsemod._tensor.fields import portable
 from sparsemod._tensor.handlers import implements
 from sparsemod._tensor.sparse import is_plain, own
 
+_MOST_PATTERNS, _MOST_ENTRIES = 256, 1 << 24
+_by_token: weakref.WeakValueDictionary[bytes, Pattern] = weakref.WeakValueDictionary()
+_recent: dict[bytes, Pattern] = {}  # A callee holds no other reference between calls.
+
 
 def received_pattern(
     values: Tensor, indices: Tensor, shape: Sequence[int], *, copy: bool = True
@@ -94,15 +98,6 @@ def deepcopy(tensor: Sparse, memo: dict[int, Any]) -> Sparse:
     if tensor.grad is not None and not isinstance(tensor, torch.nn.Parameter):
         result.grad = copy.deepcopy(tensor.grad, memo)
     return result
-
-
-_MOST_PATTERNS, _MOST_ENTRIES = 256, 1 << 24
-
-
-_by_token: weakref.WeakValueDictionary[bytes, Pattern] = weakref.WeakValueDictionary()
-
-
-_recent: dict[bytes, Pattern] = {}  # A callee holds no other reference between calls.
 
 
 def pack(pattern: Pattern, is_private: bool) -> tuple[Any, ...]:

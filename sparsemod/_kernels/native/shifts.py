@@ -40,6 +40,9 @@ _CACHE_LINE = 16  # In float32.
 
 Index = tuple[Any, ...]
 
+_TILE_LINES = 24  # A panel of so many fits the first-level cache.
+_SHORTEST_RUN = 24  # Of entries in one row and tile, for the tile to pay.
+
 
 class Grid(NamedTuple):
     """The part of a line that one item takes."""
@@ -105,10 +108,6 @@ class Lines:
 
 def _in_cache_lines(count: int) -> int:
     return -(-count // _CACHE_LINE) * _CACHE_LINE
-
-
-_TILE_LINES = 24  # A panel of so many fits the first-level cache.
-_SHORTEST_RUN = 24  # Of entries in one row and tile, for the tile to pay.
 
 
 def convolve(weight: Pattern, windows: Windows, given: Operands, roles: Sequence[int]) -> Operands:
