@@ -7,9 +7,10 @@ INTRODUCTION = """\
 
 <!-- Generated from the code by `make docs`. -->
 
-Importing sparsemod replaces nothing. It defines its operators, lets `torch.load` call its
-`rebuild`, and has `wrapt` notice when transformers is imported. All on this page goes in when a
-process makes its first sparse tensor, or later, when the feature is imported.
+Importing sparsemod replaces nothing in PyTorch. It defines its operators, lets `torch.load` call
+its `rebuild`, and registers a module hook that notes each DDP wrapper. Through `wrapt`, it waits
+for transformers, PyG and Accelerate, and wraps the last two at once. All else goes in when a process
+makes its first sparse tensor, or later, when the feature is imported.
 
 A wrap passes dense calls straight to the original, one frame deeper. If a version lacks a name
 below, the feature refuses sparse tensors and still serves dense ones.
@@ -24,8 +25,8 @@ There are {count}.
 OVERRIDES = """
 ## Methods of single objects
 
-An object that has to deal with a sparse tensor gets a subclass with these methods, or a handler in
-their place. Its class stays as it is.
+An object that has to deal with a sparse tensor gets a subclass with these methods. Other objects
+of its class stay as they are.
 """
 
 

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import itertools
+import linecache
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -80,8 +82,11 @@ def between_lines(look):
     """A signal handler or an interrupt can only come between two lines, so call `look` at each."""
 
     def trace(frame, event, argument):
-        if event == "line" and frame.f_code.co_filename.endswith(CHANGING):
-            look()
+        file = frame.f_code.co_filename
+        if event == "line" and file.endswith(CHANGING):
+            # Python handles no signal between the end of a `with` block and its `__exit__`.
+            if not linecache.getline(file, frame.f_lineno).lstrip().startswith("with "):
+                look()
         return trace
 
     sys.settrace(trace)
@@ -311,3 +316,24 @@ def test_loading_while_the_last_loss_is_held(load):
     load(model, other)
     assert_holds(model.W, ring() + ring(shift=2))
     assert loss.grad_fn is not None
+
+
+def test_conversion_that_autocast_has_cached():
+    model = torch.nn.Linear(5, 5)
+    with torch.autocast("cpu"):
+        model(X.float())
+        result = prune_(model, 0.5)(X.float())
+    assert_close(result.float(), densify(model)(X.float()), rtol=0.02, atol=0.02)
+
+
+def test_step_that_raises_leaves_a_masked_model_to_other_threads():
+    class Failing(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            self.param_groups[0]["params"][0].add_(1)
+            raise ArithmeticError
+
+    W = SparseParameter(ring())
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ArithmeticError):
+        pool.submit(Failing([W], {}).step).result()
+    assert_close(W @ X, (ring() + (ring() != 0)) @ X)

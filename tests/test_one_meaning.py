@@ -448,3 +448,13 @@ def test_the_adjoint_of_an_ode():
 def test_the_general_refusal_names_densify():
     with pytest.raises(NotImplementedError, match=r"densify\(model\)"):
         torch.linalg.det(Sparse(ring()))
+
+
+def test_a_custom_function_takes_a_sparse_input_by_keyword():
+    class Product(torch.autograd.Function):
+        forward = staticmethod(lambda x, W: W @ x)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, gradient: (None, gradient @ X.T))
+
+    Product.apply(X, W=(W := SparseParameter(ring()))).sum().backward()
+    assert_close(W.grad.to_dense(), X.sum(1) * MASK)

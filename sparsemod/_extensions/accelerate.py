@@ -68,6 +68,9 @@ def _as_values(uses: Sequence[Use], tensor: Sparse, pattern: Pattern) -> Iterato
 
 def _names_sparse(arguments: Sequence[Any]) -> bool:
     module, key = arguments[:2]
+    # Only an offloading hook has values whose pattern is known to be the tensor's.
+    if len(arguments) > 3 and arguments[3] is not None and not hasattr(module, "_hf_hook"):
+        return False
     with contextlib.suppress(AttributeError):  # Accelerate has its own error for a wrong name.
         return isinstance(_find(module, key)[1], Sparse)
     return False
@@ -161,3 +164,8 @@ def _read(path: Path) -> Mapping[str, Tensor]:
     if path.is_file() and path.suffix not in (".safetensors", ".json"):
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)  # type: ignore[no-any-return]
     return _files.read_safetensors(path.parent if path.suffix == ".json" else path)
+
+
+# Not only at the first pattern: by then, programs have stored its functions where rebinding a name
+# does not reach.
+patch.after_import("accelerate.big_modeling", feature.install)

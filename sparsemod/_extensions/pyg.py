@@ -404,3 +404,8 @@ def _counts_edges(layer: Any, name: str, is_fused: bool) -> bool:
     if "edge_weight" in layer._user_args:
         return layer.aggr not in ("add", "sum")
     return layer.aggr not in ("min", "max")
+
+
+# Not only at the first pattern: by then, programs have stored its functions where rebinding a name
+# does not reach.
+patch.after_import("torch_geometric", feature.install)

@@ -53,7 +53,15 @@ from sparsemod._tensor.handlers import (
     implements_unary,
     on_values,
 )
-from sparsemod._tensor.sparse import HANDLERS, WITH_OUT, Handler, describe, is_plain, is_state
+from sparsemod._tensor.sparse import (
+    HANDLERS,
+    WITH_OUT,
+    Handler,
+    describe,
+    is_plain,
+    is_state,
+    note_in_graph,
+)
 
 _PRODUCTS = ("mul", "multiply")
 _ALWAYS_ZERO = {*ZERO_PRESERVING, *_PRODUCTS, "zero", "dropout"}
@@ -84,6 +92,8 @@ def finish_write(name: str, operands: Sequence[Any]) -> None:
         target._absent = None
         if target._shared_values is not None:
             target._share_history()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            note_in_graph(target)
     elif name in _PRODUCTS:  # An absent entry stays zero against inf and NaN.
         for pattern in (other._pattern for other in others if isinstance(other, Sparse)):
             stored = torch.ones(pattern.values_shape, dtype=torch.bool, device=pattern.device)

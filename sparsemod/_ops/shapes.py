@@ -38,7 +38,7 @@ from sparsemod._pattern.axes import checked_size, with_vectors
 from sparsemod._pattern.derived import coalesce, traceable_transpose
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import functions_named, getter, implements, implements_unary
-from sparsemod._tensor.sparse import describe, is_plain, wrap
+from sparsemod._tensor.sparse import describe, is_plain, note_in_graph, wrap
 from sparsemod._tensor.tripwire import disarmed
 
 
@@ -156,6 +156,8 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
 def view_as(input: Tensor, other: Tensor) -> Tensor:
     if input is not other:
         return input.view(shape_of(other))
+    if not torch._C._is_fwd_grad_enabled():  # A custom function has returned its input.
+        note_in_graph(input)  # type: ignore[arg-type]
     # PyTorch finds a leaf's gradient accumulator one node behind this result, so going through
     # `values()` would be a node too many.
     with disarmed():

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.fx import Proxy
 from torch.utils._pytree import tree_leaves
 
@@ -19,7 +20,7 @@ from sparsemod._ops.read_only import DenseCopy
 from sparsemod._patches import patch
 from sparsemod._pattern.core import OF_A_PATTERN, STATIC_ADDRESS
 from sparsemod._tensor import Sparse, tracing
-from sparsemod._tensor.sparse import HANDLERS
+from sparsemod._tensor.sparse import HANDLERS, note_in_graph
 from sparsemod._tensor.tripwire import disarmed
 
 _NEW_COMPILER = "torch._dynamo" if torch.__version__ >= "2.13" else None
@@ -34,7 +35,11 @@ any_nnz = patch.Feature("torch.compile for any nnz", _NEW_COMPILER)
 
 feature.override(_SUBCLASS, "as_proxy", "call_torch_function")
 feature.override("torch._dynamo.output_graph:OutputGraph", "call_user_compiler")
-feature.override("torch._dynamo.output_graph:SubgraphTracer", "create_proxy", "create_arg")
+feature.override(
+    "torch._dynamo.output_graph:SubgraphTracer",
+    "create_proxy",
+    "maybe_lift_tracked_freevar_to_input",
+)
 
 
 @feature.setup
@@ -108,11 +113,11 @@ class _GuardedTracer:
             _break_graph()
         return super().create_proxy(*args, **kwargs)  # type: ignore[misc]
 
-    def create_arg(self: Any, value: Any, **options: Any) -> Any:
-        # As an output of a custom function, it would give `backward` a gradient without a pattern.
+    def maybe_lift_tracked_freevar_to_input(self: Any, value: Any, **options: Any) -> Any:
+        # A subgraph's outputs come here. A custom function's would get gradients without a pattern.
         if type(value) is _Unhandled and self.source_target == "autograd.Function":
             _break_graph()
-        return super().create_arg(value, **options)  # type: ignore[misc]
+        return super().maybe_lift_tracked_freevar_to_input(value, **options)  # type: ignore[misc]
 
 
 def _break_graph() -> None:
@@ -139,8 +144,17 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, Sparse):
         value._check_current()
+        if isinstance(value.grad_fn, BackwardCFunction):
+            note_in_graph(value)
     with disarmed():
         return Tensor.as_subclass(value, Tensor)
+
+
+@feature.wrap("torch._dynamo.utils:to_subclass", lambda arguments: arguments[1] is Sparse)
+def note_result(original: Callable[..., Sparse], *args: Any) -> Sparse:
+    """Lets a custom function find the pattern of a sparse result of a graph."""
+    note_in_graph(result := original(*args))
+    return result
 
 
 def _is_sparse_or_indices(arguments: Sequence[Any]) -> bool:

@@ -7,14 +7,12 @@ nnz equals the number of columns, it would silently do so with a matrix meant fo
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules._functions import BackwardHookFunction
+from torch.autograd.function import BackwardCFunction
 
 from sparsemod._ops.autograd import check_graph, for_autograd, for_python, pattern_of
 from sparsemod._patches import patch
@@ -22,139 +20,98 @@ from sparsemod._pattern import Pattern
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.changes import RECOMPUTING, clock
 from sparsemod._tensor.handlers import instances
-from sparsemod._tensor.sparse import Handler, check_unchanged, describe, is_plain, wrap
+from sparsemod._tensor.sparse import describe, is_plain, note_in_graph, pattern_at, wrap
 
-_MODULE = "torch.autograd.function"
+_CONTEXT = "torch.autograd.function:BackwardCFunction"
 _FRAME = "torch.utils.checkpoint:_CheckpointFrame"
 
 # PyTorch 2.13 gave the frame a method that saves its inputs, and lets handlers see `inputs=`.
 _IS_OLD = torch.__version__ < "2.13"
 
+# Newer versions have a second way into `backward`, with a list. Both look it up in one method.
+_CAN_BOX = hasattr(BackwardCFunction, "apply_boxed")
+
 feature = patch.Feature(
     "Custom autograd functions", "torch.autograd", ["torch.autograd:Function.apply"]
 )
-feature.override(f"{_MODULE}:BackwardCFunction", "apply", "save_for_backward", "register_hook")
-
-#: By the class of an autograd function, what runs in its place if it gets a sparse tensor.
-FUNCTION_HANDLERS: dict[type, Handler] = {}
-
-_new_contexts: ContextVar[list[Any] | None] = ContextVar("new_contexts", default=None)
 
 
-class _SparseContext:
-    """For the context of a function that may see a sparse tensor. It is its node in the graph."""
+def _input_edges(ctx: Any) -> list[tuple[Any, int]]:
+    return [edge for edge in ctx.next_functions if edge[0] is not None]
 
-    _sparse_inputs: Sequence[Pattern | None] = ()  # For each argument.
-    _sparse_outputs: Sequence[Pattern | None] = ()
-    _sparse_leaves: Sequence[Callable[..., None]] = ()  # Checks that none has changed its pattern.
-    _sparse_saved: Mapping[int, Pattern] = {}
 
-    def __init__(self) -> None:
-        if (contexts := _new_contexts.get()) is not None:
-            contexts.append(self)
+def _output_patterns(ctx: Any, count: int) -> list[Pattern | None]:
+    running = torch._C._current_autograd_node()
+    if running is not ctx and running is not None and running.name().endswith("CopySlices"):
+        # It has changed a view in place: that is its first input, and its only output.
+        return [ctx.next_functions[0][0] and pattern_at(*ctx.next_functions[0])]
+    return [pattern_at(ctx, output) for output in range(count)]
 
-    def save_for_backward(self: Any, *tensors: Any, **options: Any) -> None:
-        self._sparse_saved = _patterns(tensors)
-        super().save_for_backward(*tensors, **options)  # type: ignore[misc]
 
-    @property
-    def saved_tensors(self: Any) -> tuple[Tensor, ...]:
-        return _restored(super().saved_tensors, self._sparse_saved)  # type: ignore[misc]
+def _has_sparse_edge(arguments: Sequence[Any]) -> bool:
+    ctx = arguments[0]
+    if ctx._forward_cls.__module__.startswith("sparsemod._kernels"):  # These get plain values.
+        return False
+    inputs = (pattern_at(*edge) for edge in _input_edges(ctx))
+    return any(inputs) or any(type(key) is tuple and key[0] == "sparsemod" for key in ctx.metadata)
 
-    def apply(self: Any, *gradients: Any, **options: Any) -> Any:
-        matrices = _as_matrices(gradients, self._sparse_outputs)
-        return self._at_entries(super().apply(*matrices, **options))  # type: ignore[misc]
 
-    def apply_boxed(self: Any, gradients: list[Any]) -> Any:
-        gradients[:] = _as_matrices(gradients, self._sparse_outputs)
-        return self._at_entries(super().apply_boxed(gradients))  # type: ignore[misc]
+def _run_on_matrices(backward: Callable[..., Any], ctx: Any, *given: Any) -> Any:
+    is_boxed = _CAN_BOX and getattr(ctx._forward_cls, "boxed_grads_call", False)
+    vectors = given[0] if is_boxed else given
+    matrices = [*map(for_python, vectors, _output_patterns(ctx, len(vectors)))]
+    result = backward(ctx, matrices) if is_boxed else backward(ctx, *matrices)
+    gradients = list(result) if isinstance(result, tuple) else [result]
+    wanted = [at for at, is_needed in enumerate(ctx.needs_input_grad) if is_needed]
+    for at, edge in zip(wanted, _input_edges(ctx), strict=True):
+        if at < len(gradients):
+            gradients[at] = _for_input(ctx.name(), gradients[at], pattern_at(*edge))
+    return tuple(gradients)
 
-    def register_hook(self: Any, hook: Callable[..., Any]) -> Any:
-        """The backward hooks of modules sit on such a node."""
-        inputs, outputs = self._sparse_inputs, self._sparse_outputs
 
-        def on_values(for_inputs: Any, for_outputs: Any) -> Any:
-            result = hook(_as_matrices(for_inputs, inputs), _as_matrices(for_outputs, outputs))
-            if result is None or len(result) != len(inputs):
+def _for_input(name: str, gradient: Any, pattern: Pattern | None) -> Any:
+    if pattern and is_plain(gradient) and gradient.dim() > len(pattern.shape):
+        gradient = gradient.sum_to_size(pattern.shape)  # As autograd does for a batch.
+    return for_autograd(name, gradient, pattern, may_drop=True)
+
+
+# Only the backward pass is sure to come through Python: `Function.apply` may be C++.
+@feature.wrap(f"{_CONTEXT}.{'_get_user_fn' if _CAN_BOX else 'apply'}", _has_sparse_edge)
+def with_sparse_gradients(original: Callable[..., Any], ctx: Any, *gradients: Any) -> Any:
+    """Gives `backward` the gradient of a sparse output as a matrix, and takes that of a sparse
+    input at its entries."""
+    if _CAN_BOX:
+        return functools.partial(_run_on_matrices, original(ctx))
+    return _run_on_matrices(original, ctx, *gradients)
+
+
+module_hooks = patch.Feature(
+    "Backward hooks of modules",
+    "torch.utils.hooks",
+    ["torch.utils.hooks:BackwardHook.setup_input_hook"],
+)
+
+
+@module_hooks.wrap("torch.utils.hooks:BackwardHook._apply_on_tensors")
+def hook_with_matrices(original: Callable[..., Any], hooks: Any, add: Any, tensors: Any) -> Any:
+    """Gives the hooks the gradients of sparse inputs and outputs as matrices."""
+    patterns, are_inputs = [*map(pattern_of, tensors)], hooks.n_inputs < 0
+
+    def adapted(hook: Callable[..., Any], at: int, is_returned: bool) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            given = tuple(map(for_python, args[at], patterns))
+            result = hook(*args[:at], given, *args[at + 1 :])
+            if result is None or not is_returned or len(result) != len(patterns):
                 return result
-            pairs = zip(result, inputs, strict=True)
+            pairs = zip(result, patterns, strict=True)
             return tuple(for_autograd("A hook", *pair, may_drop=False) for pair in pairs)
 
-        is_of_module = self._forward_cls is BackwardHookFunction and (inputs or outputs)
-        return super().register_hook(on_values if is_of_module else hook)  # type: ignore[misc]
+        return call
 
-    def _at_entries(self: Any, result: Any) -> Any:
-        for check in self._sparse_leaves:
-            check(None)
-        gradients = list(result) if isinstance(result, tuple) else [result]
-        for at, pattern in enumerate(self._sparse_inputs[: len(gradients)]):
-            if self.needs_input_grad[at]:
-                gradient = gradients[at]
-                if pattern and is_plain(gradient) and gradient.dim() > len(pattern.shape):
-                    gradient = gradient.sum_to_size(pattern.shape)  # As autograd does for a batch.
-                gradients[at] = for_autograd(self.name(), gradient, pattern, may_drop=True)
-        return tuple(gradients) if self._sparse_inputs else result
-
-
-def _as_matrices(gradients: Sequence[Any], patterns: Sequence[Pattern | None]) -> tuple[Any, ...]:
-    return tuple(map(for_python, gradients, patterns or [None] * len(gradients)))
-
-
-@feature.wrap(f"{_MODULE}:_SingleLevelFunction.apply", patch.always)
-def apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Has `backward` and the backward hooks of modules get and give matrices, and lets reentrant
-    checkpointing notice a change of pattern. Splits and joins matrices for `Scatter` and `Gather`.
-    Every `Function.apply` comes here, also one that was bound earlier."""
-    if function in FUNCTION_HANDLERS and any(map(_is_sparse, args)):
-        return FUNCTION_HANDLERS[function](*args, **kwargs)
-    if not torch.is_grad_enabled():
-        return original(function, *args, **kwargs)
-    has_sparse = any(map(_is_sparse, args))
-    # Under saved-tensor hooks, it may save a sparse tensor that is no argument.
-    if has_sparse or torch._C._autograd._top_saved_tensors_default_hooks(False):
-        # Outputs do not always lead to the context: a view that was changed in place hides it.
-        function._backward_cls = patch.with_mixin(function._backward_cls, _SparseContext)
-        token = _new_contexts.set(contexts := list[Any]())
-        try:
-            outputs = _as_tuple(result := original(function, *args, **kwargs))
-        finally:
-            _new_contexts.reset(token)
-        ctx = contexts[0]
-    else:
-        outputs = _as_tuple(result := original(function, *args, **kwargs))
-        ctx = _context_of(function, outputs)
-    if ctx is not None and (has_sparse or any(map(_is_sparse, outputs))):
-        _note_patterns(ctx, args, outputs)
-    if hasattr(ctx, "run_function"):
-        ctx.run_function = _recomputing(ctx.run_function, {})
-    return result
-
-
-def _context_of(function: type, outputs: Sequence[Any]) -> Any:
-    for output in outputs:
-        if getattr(node := getattr(output, "grad_fn", None), "_forward_cls", None) is function:
-            return node
-    return None
-
-
-_is_sparse = Sparse.__instancecheck__
-
-
-def _as_tuple(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
-
-
-def _note_patterns(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-    patch.specialize(ctx, _SparseContext)
-    ctx._sparse_inputs, ctx._sparse_outputs = (
-        [*map(pattern_of, inputs)],
-        [*map(pattern_of, outputs)],
-    )
-    ctx._sparse_leaves = [
-        functools.partial(check_unchanged, weakref.ref(each), each._change)
-        for each in inputs
-        if isinstance(each, Sparse) and each._observers and each.requires_grad
-    ]
+    hooks.user_hooks = [adapted(each, 2 - are_inputs, are_inputs) for each in hooks.user_hooks]
+    if not are_inputs:
+        hooks.user_pre_hooks = [adapted(each, 1, True) for each in hooks.user_pre_hooks]
+    return original(hooks, add, tensors)
 
 
 def _patterns(values: Sequence[Any]) -> dict[int, Pattern]:
@@ -190,6 +147,34 @@ def _recomputing(function: Callable[..., Any], patterns: dict[int, Pattern]) -> 
             RECOMPUTING.reset(token)
 
     return recompute
+
+
+def _saves_sparse_or_recomputes(arguments: Sequence[Any]) -> bool:
+    ctx = arguments[0]
+    is_of_use = Sparse in map(type, arguments) or hasattr(ctx, "run_function")
+    return is_of_use and isinstance(ctx, BackwardCFunction)
+
+
+@feature.wrap("torch.autograd.function:FunctionCtx.save_for_backward", _saves_sparse_or_recomputes)
+def save_for_backward(
+    original: Callable[..., None], ctx: Any, *tensors: Any, **kwargs: Any
+) -> None:
+    """Keeps the pattern of a saved tensor through saved-tensor hooks, and lets reentrant
+    checkpointing notice a change of pattern."""
+    if hasattr(ctx, "run_function"):
+        ctx.run_function = _recomputing(ctx.run_function, {})
+    if patterns := _patterns(tensors):
+        patch.specialize(ctx, _SavesSparse)
+        ctx._sparse_patterns = patterns
+        for at in patterns:
+            note_in_graph(tensors[at])
+    original(ctx, *tensors, **kwargs)
+
+
+class _SavesSparse:
+    @property
+    def saved_tensors(self: Any) -> tuple[Tensor, ...]:
+        return _restored(super().saved_tensors, self._sparse_patterns)  # type: ignore[misc]
 
 
 checkpointing = patch.Feature(

@@ -14,11 +14,10 @@ from torch.nn.parallel._functions import Gather, Scatter
 
 from sparsemod._errors import UnregisteredSparseWarning, unsupported, warn_caller
 from sparsemod._patches import patch
-from sparsemod._patches.custom_functions import FUNCTION_HANDLERS
 from sparsemod._pattern import formats
 from sparsemod._state.modules import unregistered
 from sparsemod._tensor import Sparse
-from sparsemod._tensor.handlers import instances
+from sparsemod._tensor.handlers import contains_sparse, instances
 from sparsemod._tensor.sparse import describe, wrap
 
 _PARALLEL = "torch.nn.parallel"
@@ -135,7 +134,14 @@ def warn_of_foreign_inputs(
     return original(inputs, keywords, devices, *args, **kwargs)
 
 
-def _scatter(devices: Any, sizes: Any, dim: int, input: Sparse) -> Any:
+def _is_sparse_call_of(function: type) -> patch.Predicate:
+    """A subclass has a `forward` of its own, which has to run."""
+    return lambda arguments: arguments[0] is function and contains_sparse(arguments)
+
+
+@feature.wrap(f"{_PARALLEL}._functions:Scatter.apply", _is_sparse_call_of(Scatter))
+def scatter(original: Any, cls: type, devices: Any, sizes: Any, dim: int, input: Sparse) -> Any:
+    """Splits a sparse input as a matrix."""
     if not input._pattern.is_matrix:
         way_out = "Pass its `to_dense()`, or make it a `SparseBuffer` of the module."
         raise unsupported("scatter", f"splits only matrices, but got {describe(input)}", way_out)
@@ -143,11 +149,10 @@ def _scatter(devices: Any, sizes: Any, dim: int, input: Sparse) -> Any:
     return tuple(chunk.to(_device(device)) for chunk, device in zip(chunks, devices, strict=False))
 
 
-def _gather(device: Any, dim: int, *outputs: Tensor) -> Any:
+@feature.wrap(f"{_PARALLEL}._functions:Gather.apply", _is_sparse_call_of(Gather))
+def gather(original: Any, cls: type, device: Any, dim: int, *outputs: Tensor) -> Any:
+    """Joins sparse outputs as matrices."""
     return torch.cat([output.to(_device(device)) for output in outputs], dim)
-
-
-FUNCTION_HANDLERS.update({Scatter: _scatter, Gather: _gather})
 
 
 @feature.wrap(f"{_PARALLEL}.comm:_handle_complex")

@@ -7,8 +7,7 @@ see Note [Inside an optimizer's step].
 from __future__ import annotations
 
 import importlib
-import sys
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from sparsemod._errors import PatternMismatchError
 from sparsemod._patches import patch
 from sparsemod._pattern import Pattern
 from sparsemod._state import optimizer_state, saved_state, steps
@@ -157,7 +157,7 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         kwargs = kwargs | {"closure": evaluate}
     # ZeRO steps through an inner optimizer, which has the state and runs these hooks too.
     if stepped is optimizer and not hasattr(optimizer, "parameters_as_bucket_view"):
-        steps.enter(optimizer, sys._getframe(1))
+        steps.enter(optimizer)
     return (stepped, *args[1:]), kwargs
 
 
@@ -177,6 +177,21 @@ def register_step_hook() -> None:
     """The global step hook of optimizers: has those with sparse parameters check that the state
     belongs to the pattern, and begin and end the step."""
     register_optimizer_step_pre_hook(_before_step)
+
+
+def _is_failed_step(arguments: Sequence[Any]) -> bool:
+    if not STEPS or arguments[1] is None or not (step := steps.current()):
+        return False
+    return bool(arguments[0].name == f"Optimizer.step#{type(step.optimizer).__name__}.step")
+
+
+@feature.wrap("torch.autograd.profiler:record_function.__exit__", _is_failed_step)
+def end_failed_step(original: Callable[..., Any], scope: Any, *exception: Any) -> None:
+    """Ends a step that has raised. PyTorch runs no hook then, but leaves this scope."""
+    step = steps.leave()
+    original(scope, *exception)
+    if isinstance(exception[1], Exception) and not isinstance(exception[1], PatternMismatchError):
+        optimizer_state.check_resumed(step.optimizer, exception[1])
 
 
 @patch.hook

@@ -7,8 +7,8 @@ predicate picks; all others go straight to the original, whatever its signature 
 one object needs several methods changed, a single wrap finds it, and `specialize` gives it a
 subclass, as ``fully_shard`` does with a module. Other objects of its class stay as they are.
 
-Nothing goes in before the process makes its first pattern, nor before its module is imported. If
-a version lacks one of the names that a feature relies on, the feature refuses sparse tensors.
+Nothing goes in before its module is imported, and little before the process makes its first
+pattern. If a version lacks a name that a feature relies on, the feature refuses sparse tensors.
 """
 
 from __future__ import annotations
@@ -180,21 +180,20 @@ def after_import(name: str, callback: Callable[[], object]) -> None:
 
 
 def specialize(instance: object, mixin: type) -> None:
-    """Give this one object the methods of `mixin`, in front of its own."""
-    instance.__class__ = with_mixin(type(instance), mixin)
-
-
-def with_mixin(base: Any, mixin: type) -> Any:
-    """A subclass under the name of `base`. It lives only as long as it is used."""
-    if issubclass(base, mixin):
-        return base
-    for known in base.__subclasses__():
-        if known.__bases__ == (mixin, base):
-            return known
-    for member in vars(mixin).values():
-        never_compile_alone(getattr(member, "fget", member), nor_callees=False)
-    attributes = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base)(base.__name__, (mixin, base), attributes)
+    """Give this one object the methods of `mixin`, in a subclass under the name of its class."""
+    if isinstance(instance, mixin):
+        return
+    base: Any = type(instance)
+    # Unlike a cache, this list keeps no class alive.
+    subclass = next(
+        (each for each in base.__subclasses__() if each.__bases__ == (mixin, base)), None
+    )
+    if subclass is None:
+        for member in vars(mixin).values():
+            never_compile_alone(getattr(member, "fget", member), nor_callees=False)
+        attributes = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+        subclass = type(base)(base.__name__, (mixin, base), attributes)
+    instance.__class__ = subclass
 
 
 def supply(owner: Any, name: str, value: Any) -> None:

@@ -33,6 +33,7 @@ from sparsemod._state import stock_layers
 from sparsemod._state.optimizer_state import converting, following_to_dense
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.sparse import describe, is_dtensor, is_plain, own
+from sparsemod.distributed._ddp import note_replaced
 from sparsemod.serialization import _files, _format1
 
 M = TypeVar("M", bound=nn.Module)
@@ -89,8 +90,9 @@ def sparsify(
         else:
             left_dense[reason] += [use.key for use in uses]
             any_asked_for |= is_masked or is_chosen
+    note_replaced("sparsify", model, masks)
     for weight, sparse in sparse_forms(all_uses, masks).items():
-        turn_into(weight, sparse, all_uses[weight], "sparsify")
+        turn_into(weight, sparse, all_uses[weight])
     if left_dense:
         lines = (f"\n  {', '.join(keys)}: {reason}." for reason, keys in left_dense.items())
         kind = "pruned" if any_asked_for else "mostly zero"
@@ -111,11 +113,12 @@ def densify(model: M) -> M:
         refuse_step_in_backward(uses[0].key, tensor)
     if found:
         require_dense_room("densify", sum(each.numel() for each in found) // 2, [*found][:1])
+    note_replaced("densify", model, found)
     with lasting():
         dense = [in_role_of(old, old.detach().to_dense(), uses[0]) for old, uses in found.items()]
         following = [following_to_dense(old) for old in found]
     for (old, uses), new, changes in zip(found.items(), dense, following, strict=True):
-        turn_into(old, new, uses, "densify", changes)
+        turn_into(old, new, uses, changes)
     return model
 
 
@@ -251,7 +254,8 @@ def _load(model: nn.Module, checkpoint: Mapping[str, Any], prefix: str) -> None:
         if _is_sparse_in(state, key) and _is_dense(key, tensor, uses)
     }
     on_meta = any(tensor.is_meta for tensor in model.parameters())
-    held = {old: turn_into(old, new, uses[old], "sparsify") for old, new in converted.items()}
+    note_replaced("sparsify", model, converted)
+    held = {old: turn_into(old, new, uses[old]) for old, new in converted.items()}
     for key, tensor in keys.items():
         if tensor in held:  # Its parts have been read, and need no second check.
             state[key] = held[tensor]
@@ -321,7 +325,7 @@ def _prepare(model: nn.Module, sizes: Mapping[str, torch.Size], prefix: str) -> 
     for tensor, pattern in patterns.items():
         with lasting():
             sparse = own(tensor.detach().new_zeros(pattern.values_shape), pattern)
-            turn_into(tensor, in_role_of(tensor, sparse, uses[tensor][0]), uses[tensor], "sparsify")
+            turn_into(tensor, in_role_of(tensor, sparse, uses[tensor][0]), uses[tensor])
 
 
 def _pattern_to_come(

@@ -30,7 +30,7 @@ from sparsemod._state.optimizer_state import (
 )
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.sparse import is_dtensor
-from sparsemod.distributed._ddp import Replica, replicas_around, replicas_of
+from sparsemod.distributed._ddp import Replica, find_replicas, replicas_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -47,8 +47,7 @@ def prune_(
 
     A dense weight becomes sparse, and stays the object that optimizers and DDP hold. One that is
     all zeros, as LoRA's start, is left alone. Entries that survive keep their gradient. Under DDP
-    every rank must call this, and gets the patterns of rank 0. Only for a model that is all dense
-    does that take the wrapper as `model`; otherwise its next forward pass compares the ranks.
+    every rank must call this, and gets the patterns of rank 0.
 
     Args:
         model: The model to prune.
@@ -63,10 +62,8 @@ def prune_(
     weights = _chosen(model, uses, filter)
     sparse = [each for each in weights if isinstance(each, Sparse)]
     dense = [each for each in weights if not isinstance(each, Sparse) and each.any()]
-    around = {
-        each: replica for replica in replicas_around(model) for each in replica.synced().values()
-    }
-    of_dense = {each: around[each] for each in dense if each in around}
+    of_dense = find_replicas(model, weights)
+    of_dense = {each: of_dense[each] for each in dense if each in of_dense}
     replicas = [*of_dense.values(), *(replica for W in sparse for replica in replicas_of(W))]
 
     def check() -> None:
@@ -151,4 +148,4 @@ def _convert_in_place(
         inner = stateful(rewiring.trainer_of(weight, optimizer))
         sparse._rewirings = 1  # An optimizer that was not passed is to notice.
         follow = tuple if inner is None else following_to_sparse(inner, weight, sparse._pattern)
-        turn_into(weight, sparse, uses[weight], "prune_", follow)
+        turn_into(weight, sparse, uses[weight], follow)

@@ -26,7 +26,7 @@ from sparsemod._pruning.rewiring import change_pattern
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import as_values
 from sparsemod._tensor.sparse import describe, is_plain, own
-from sparsemod.distributed._ddp import replicas_of
+from sparsemod.distributed._ddp import find_replicas, replicas_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -71,6 +71,7 @@ def rewire_(
         for W in weights:
             rewiring.check_weight("rewire_", W, optimizer)
 
+    find_replicas(model, weights)  # A wrapper that was copied does not observe them yet.
     replicas = [replica for W in weights for replica in replicas_of(W)]
     rewiring.on_all_ranks("rewire_", check, replicas, weights[0].device)
     counts = {

@@ -17,6 +17,7 @@ from sparsemod._state.change import Assignments, become
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.fields import portable
 from sparsemod._tensor.sparse import is_plain
+from sparsemod.distributed._ddp import note_conversion
 
 # The flags by which PyTorch tells parameters and buffers. A new tensor gets its own.
 _ROLE = ("_is_param", "_is_buffer", "persistent", "_is_registered")
@@ -115,15 +116,14 @@ def replace(uses: list[Use], tensor: Tensor) -> None:
         stock_layers.adapt(module)
 
 
-def turn_into(
-    old: Tensor, new: Tensor, uses: list[Use], cause: str, also: Assignments = tuple
-) -> Tensor:
+def turn_into(old: Tensor, new: Tensor, uses: list[Use], also: Assignments = tuple) -> Tensor:
     """`replace`, but a parameter stays the object that optimizers hold. Returns what is there."""
     if not isinstance(old, nn.Parameter) or old.device != new.device:
         replace(uses, new)
         return new
     memory = old.untyped_storage()
-    become(old, new, cause, also)
+    note_conversion(use.module for use in uses)
+    become(old, new, also)
     replace(uses, old)
     # On CUDA, a recurrent layer's biases are views of one buffer with the weights that are gone.
     for other in uses[0].module.parameters(recurse=False):

@@ -54,8 +54,6 @@ from sparsemod._tensor.sparse import check_unchanged, describe, is_dtensor, own
 #: Marks a storage that another process has too. On CUDA, `is_shared` says yes to any tensor.
 SENT = "_sparsemod_sent"
 
-#: The attribute of what `become` leaves of a parameter, which names the call that replaced it.
-RETIRED_BY = "_sparsemod_retired_by"
 
 #: A further part of a change. It only assigns, so that it can run twice.
 Assignments = Callable[[], object]
@@ -142,12 +140,15 @@ def adopt(tensor: Sparse, values: Tensor, pattern: Pattern, also: Assignments = 
         observer.after_change()
 
 
-def become(old: Tensor, new: Tensor, cause: str, also: Assignments = tuple) -> None:
+def become(old: Tensor, new: Tensor, also: Assignments = tuple) -> None:
     """Turn the parameter `old` itself into `new`, so that whoever holds it has that now.
 
     One of them is dense, and the other sparse. Hooks stay, and so does the gradient at the entries.
     The object `new` gets what `old` was, and is to be dropped.
     """
+    # PyTorch's objection to weak references, such as autocast's, has to come now and not halfway.
+    torch.clear_autocast_cache()
+    torch._C._swap_tensor_impl(old, old)  # type: ignore[attr-defined]
     with lasting():
         if old.requires_grad and not old.is_inference():
             accumulator(old).register_prehook(lambda gradients: refuse_stale_gradient())
@@ -155,7 +156,7 @@ def become(old: Tensor, new: Tensor, cause: str, also: Assignments = tuple) -> N
             whole = old.grad.detach().to_dense()
             new.grad = whole.sparse_mask(new) if isinstance(new, Sparse) else whole
     before, after = (type(old), vars(old)), (type(new), vars(new))
-    sparse, storage = after if isinstance(new, Sparse) else before, new._cdata
+    sparse, storage = (after if isinstance(new, Sparse) else before), new._cdata
     on_gradients, on_accumulation = old._backward_hooks, old._post_accumulate_grad_hooks
     hooks = {
         key: with_matrices(hook, new) if isinstance(new, Sparse) else without_matrices(hook)
@@ -166,14 +167,13 @@ def become(old: Tensor, new: Tensor, cause: str, also: Assignments = tuple) -> N
         old.__class__, old.__dict__ = sparse  # Meanwhile, readers have to come to our check.
         if old._cdata != storage:
             torch._C._swap_tensor_impl(old, new)  # type: ignore[attr-defined]
-        old.__dict__, old.__class__ = after[::-1]
-        new.__class__, new.__dict__ = before[0], before[1] | {RETIRED_BY: cause}
+        old.__class__, old.__dict__ = after
+        new.__class__, new.__dict__ = before
         if on_gradients is not None:  # Setting the hooks tells the new tensor of them.
             on_gradients.update(hooks)
             old._backward_hooks = on_gradients
         if on_accumulation is not None:
             old._post_accumulate_grad_hooks = on_accumulation
-        clock.last_conversion = clock.tick().number
         also()
 
     _commit(old, assign, sparse[1])

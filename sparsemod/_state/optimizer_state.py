@@ -12,7 +12,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,22 +47,7 @@ class _Owner:
 
     digest: bytes | None  # None for state that came without: the model's checkpoint may follow.
     rewirings: int
-
-
-class _MadeForVector(dict[Any, Any]):
-    """State that an earlier release saved for the bare values, until a step has used it."""
-
-    def __init__(self, state: dict[Any, Any], optimizer: Optimizer, parameter: Sparse) -> None:
-        super().__init__(state)
-        self.loaded = set(state)
-        self.message = (
-            f"The state that {type(optimizer).__name__} loaded for {describe(parameter)} was made "
-            "for the vector of its values, and it needs other state for a matrix. Load the "
-            "model's checkpoint again, and make a new optimizer."
-        )
-
-    def __missing__(self, key: Any) -> NoReturn:
-        raise PatternMismatchError(self.message)
+    vector_keys: set[Any] | None = None  # All keys of state that was made for the bare values.
 
 
 _owners: weakref.WeakKeyDictionary[Optimizer, dict[Tensor, _Owner]] = weakref.WeakKeyDictionary()
@@ -137,7 +122,7 @@ def is_claimed(optimizer: Optimizer, parameter: Sparse, if_new: bool = False) ->
 def _has_state(optimizer: Optimizer, parameter: Tensor) -> bool:
     if isinstance(optimizer, torch.optim.LBFGS):  # Its one history spans all parameters.
         return any(optimizer.state.values())
-    leaves = tree_leaves(dict(optimizer.state.get(parameter) or {}))
+    leaves = tree_leaves(optimizer.state.get(parameter))
     return any(isinstance(each, Tensor) and each.dim() for each in leaves)
 
 
@@ -225,7 +210,7 @@ def _take_up(optimizer: Optimizer, parameter: Sparse, is_final: bool) -> None:
         saved_state.drop_marks(state)
     is_known = steps_on_values(optimizer) or isinstance(optimizer, torch.optim.Adafactor)
     if had_vectors and not is_known:
-        optimizer.state[parameter] = _MadeForVector(state, optimizer, parameter)
+        _owners[optimizer][parameter].vector_keys = set(state)
 
 
 def packed_state(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
@@ -235,9 +220,7 @@ def packed_state(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
         parameter: saved_state.pack(
             optimizer.state.get(parameter) or {},
             owner.digest,
-            has_matrices
-            and owner.digest is not None
-            and not isinstance(optimizer.state.get(parameter), _MadeForVector),
+            has_matrices and owner.digest is not None and owner.vector_keys is None,
         )
         for parameter, owner in _owners.get(optimizer, {}).items()
         if _has_state(optimizer, parameter)
@@ -252,14 +235,19 @@ def _name_patterns(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
                 state_dict["state"][number] = packed[parameter]
 
 
-def check_resumed(optimizer: Optimizer) -> None:
+def check_resumed(optimizer: Optimizer, error: BaseException | None = None) -> None:
     """After a step: raise if state that was made for a vector has not served for the matrix."""
-    for parameter in _owners.get(optimizer, ()):
-        if isinstance(state := optimizer.state.get(parameter), _MadeForVector):
-            if state_tensors(optimizer, parameter).keys() - state.loaded:
-                raise PatternMismatchError(state.message)
-            if parameter.grad is not None:
-                optimizer.state[parameter] = dict(state)
+    for parameter, owner in _owners.get(optimizer, {}).items():
+        if owner.vector_keys is None:
+            continue
+        if error is not None or state_tensors(optimizer, parameter).keys() - owner.vector_keys:
+            raise PatternMismatchError(
+                f"The state that {type(optimizer).__name__} loaded for {describe(parameter)} was "
+                "made for the vector of its values, and it needs other state for a matrix. Load "
+                "the model's checkpoint again, and make a new optimizer."
+            ) from error
+        if parameter.grad is not None:
+            owner.vector_keys = None
 
 
 def check_can_follow(optimizer: Optimizer, parameter: Tensor) -> None:
@@ -310,11 +298,11 @@ def following_to_pattern(
 def _following(
     optimizer: Optimizer, W: Tensor, new: Mapping[str, Tensor], pattern: Pattern, rewirings: int
 ) -> Assignments:
-    owner = _Owner(pattern.digest(), rewirings)
+    owner, digest = _owners_of(optimizer).get(W) or _Owner(None, 0), pattern.digest()
 
     def assign() -> None:
         (optimizer.state.get(W) or {}).update(new)
-        _owners_of(optimizer)[W] = owner
+        owner.digest, owner.rewirings, _owners[optimizer][W] = digest, rewirings, owner
 
     return assign
 
@@ -346,7 +334,7 @@ def _as_dense(optimizer: Optimizer, W: Sparse) -> dict[str, Any]:
     if not can_follow:
         refuse_leftovers(optimizer)
         return {saved_state.DIGEST: optimizer.state[W].get(saved_state.DIGEST, torch.zeros(32))}
-    new: dict[str, Any] = tree_map_only(Sparse, steps.whole, dict(optimizer.state[W]))
+    new: dict[str, Any] = tree_map_only(Sparse, steps.whole, optimizer.state[W])
     for key, state in state_tensors(optimizer, W).items():
         if steps_on_values(optimizer) and (start := _start(optimizer, W, key, state)):
             values = state.values()

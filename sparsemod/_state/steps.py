@@ -17,8 +17,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -71,7 +71,7 @@ _SETTERS = (Tensor.data.__set__, Tensor.grad.__set__)  # type: ignore[attr-defin
 @dataclass
 class Step:
     optimizer: Any
-    frame: FrameType | None = None  # It has ended when this has: no hook runs after an error.
+    frame: FrameType | None = None  # Of a step that was entered late, whose end may go unseen.
     is_suspended: bool = False  # While it serves a call through the usual handlers.
     unmasked: list[Sparse] = field(default_factory=list)
 
@@ -85,11 +85,8 @@ def current() -> Step | None:
     steps = STEPS.get(threading.get_ident())
     if not steps:
         return None
-    frame: FrameType | None = sys._getframe()
-    wanted = steps[-1].frame or frame
-    while frame is not None and frame is not wanted:
-        frame = frame.f_back
-    if frame is None:
+    frame = steps[-1].frame
+    if frame is not None and all(each is not frame for each, _ in traceback.walk_stack(None)):
         leave()
         return current()
     return steps[-1]  # type: ignore[no-any-return]

@@ -40,7 +40,6 @@ class _Clock:
 
     def __init__(self) -> None:
         self.now = 0
-        self.last_conversion = 0  # When a parameter last became sparse, or dense.
         self.under_way: set[int] = set()  # The threads that are in the middle of a change.
         self._numbers = itertools.count(1)
 

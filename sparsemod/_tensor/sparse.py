@@ -27,6 +27,7 @@ from torch._C import (
 )
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 
 from sparsemod._errors import refuse_recording, refuse_stale_gradient, unsupported
@@ -200,7 +201,15 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
             raise refuse_recording("torch.jit.trace")
         with _DisableTorchDispatch():
             values = Tensor.as_subclass(self, Tensor)
-        if self._observers is not None and (node := values.grad_fn) is not None:
+        if (node := values.grad_fn) is None:
+            # Autograd turns forward mode off around the `forward` of a custom function, and tells
+            # Python in no other way that this may be the input of one.
+            if not torch._C._is_fwd_grad_enabled():
+                note_in_graph(self)
+            return values
+        if isinstance(node.next_functions[0][0], BackwardCFunction):  # It is the output of one.
+            note_in_graph(self)
+        if self._observers is not None:
             # Its accumulator may outlast the pattern; see Note [Changing a pattern].
             node.register_prehook(partial(check_unchanged, ref(self), self._change))
         return values
@@ -370,17 +379,37 @@ def wrap(values: Tensor, pattern: Pattern) -> Sparse:
     if base is not None and base.layout != torch.strided:
         # A view of a tensor with a tripwire needs the strides of its base, and CSR has none.
         return _untracked_alias(values, pattern)
-    alias = Tensor.as_subclass(values, Sparse)
+    return _labelled(Tensor.as_subclass(values, Sparse), pattern, values)
+
+
+def _labelled(alias: Sparse, pattern: Pattern, values: Tensor) -> Sparse:
     alias._pattern = pattern
+    if values.requires_grad:
+        note_in_graph(alias)
     return alias
+
+
+def note_in_graph(tensor: Sparse) -> None:
+    """Let the backward pass find the pattern of a result. A leaf can be asked for it then."""
+    with DisableTorchFunctionSubclass():
+        if (node := tensor.grad_fn) is not None:
+            # The compiler gives its results their patterns later, so then it is their attributes.
+            noted = vars(tensor).get("_pattern", vars(tensor))
+            node.metadata["sparsemod", tensor.output_nr] = noted  # type: ignore[index]
+
+
+def pattern_at(node: Any, output: int) -> Pattern | None:
+    """The pattern of the tensor whose gradient arrives at this place in autograd's graph."""
+    leaf = getattr(node, "variable", None)
+    noted = leaf._pattern if isinstance(leaf, Sparse) else node.metadata.get(("sparsemod", output))
+    return noted.get("_pattern") if isinstance(noted, dict) else noted
 
 
 def _untracked_alias(values: Tensor, pattern: Pattern) -> Sparse:
     """A sparse tensor with the memory and the history of `values`, which is no view to autograd."""
     with torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):
         alias = Tensor.as_subclass(values, Sparse)
-    alias._pattern = pattern
-    return alias
+    return _labelled(alias, pattern, values)
 
 
 def own(values: Tensor, pattern: Pattern) -> Sparse:

@@ -17,6 +17,10 @@ def __getattr__(name: str) -> object:
     raise AttributeError(f"module 'sparsemod.distributed' has no attribute {name!r}")
 
 
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]
+
+
 def _has_rpc() -> bool:
     """Some builds lack it, and PyTorch is going to remove it."""
     try:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor, nn
 
 from sparsemod._patches import patch
@@ -115,33 +115,34 @@ loading = patch.Feature(
 )
 
 
-@loading.wrap(f"{_PACKAGE}.state_dict_loader:_load_state_dict", _may_hold_ours)
-def load(original: Callable[..., None], *args: Any, planner: Any = None, **kwargs: Any) -> None:
-    """Gives values, indices and optimizer state fresh memory in the checkpoint's sizes, and checks
-    and adopts what has been read. Dense parameters are loaded in place, so sparse ones must be."""
-    from torch.distributed.checkpoint import DefaultLoadPlanner
+_refits: ContextVar[Refit | None] = ContextVar("refit", default=None)
 
-    if len(args) > 5:  # The deprecated `load_state_dict` passes all by position.
-        args, planner = args[:5], args[5]
-    refit = Refit()
+
+@loading.wrap(f"{_PACKAGE}.state_dict_loader:_load_state_dict", _may_hold_ours)
+def load(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Checks and adopts what has been read. Dense parameters are loaded in place by this call, so
+    sparse ones must be too."""
+    token = _refits.set(refit := Refit())
     try:
-        original(*args, planner=_FittingPlanner(planner or DefaultLoadPlanner(), refit), **kwargs)
+        original(*args, **kwargs)
         refit.adopt()
     except BaseException:
         refit.undo()
         raise
+    finally:
+        _refits.reset(token)
 
 
-class _FittingPlanner(wrapt.ObjectProxy):  # type: ignore[misc]
-    """Any planner. It is the first to see the checkpoint's sizes."""
-
-    def __init__(self, planner: Any, refit: Refit) -> None:
-        super().__init__(planner)
-        self._self_refit = refit
-
-    def set_up_planner(self, state_dict: Any, metadata: Any, *args: Any, **kwargs: Any) -> None:
-        self._self_refit.fit(state_dict, getattr(metadata, "state_dict_metadata", {}))
-        self.__wrapped__.set_up_planner(state_dict, metadata, *args, **kwargs)
+@loading.wrap(f"{_PACKAGE}:DefaultLoadPlanner.set_up_planner", lambda _: _refits.get() is not None)
+def fit_placeholders(
+    original: Callable[..., None], planner: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Gives values, indices and optimizer state fresh memory in the checkpoint's sizes."""
+    refit = _refits.get()
+    assert refit is not None
+    given = dict(zip(("state_dict", "metadata"), args, strict=False)) | kwargs
+    refit.fit(given["state_dict"], getattr(given.get("metadata"), "state_dict_metadata", {}))
+    original(planner, *args, **kwargs)
 
 
 def like(old: Any, size: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,9 @@
 The constructor gives all ranks the patterns of rank 0. From then on, parameters cost nothing until
 one changes: the next forward pass compares the ranks, and makes new buckets if it has to. Buffers
 are compared whenever their values are synced, in `_collectives`.
+
+Nothing leads from a dense parameter to its wrapper, so a hook notes each wrapper as it is built.
+One that it has missed, such as a copy, notices at its next forward pass what has changed.
 """
 
 from __future__ import annotations
@@ -10,18 +13,19 @@ from __future__ import annotations
 import contextlib
 import inspect
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from sparsemod._errors import UnregisteredSparseWarning, unsupported, warn_caller
 from sparsemod._patches import patch
 from sparsemod._pattern.caches import lasting
-from sparsemod._state.change import RETIRED_BY, accumulator, observe
+from sparsemod._state.change import accumulator, observe
 from sparsemod._state.modules import find_unregistered, has_sparse
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.changes import clock
@@ -49,26 +53,37 @@ feature = patch.Feature("DistributedDataParallel", _MODULE, [f"{_DDP}.__init__"]
 feature.override(_JOIN, "__enter__", "__exit__")
 
 _replicas: weakref.WeakKeyDictionary[Any, Replica] = weakref.WeakKeyDictionary()
-_found_dense: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # And when.
 _inside_join: weakref.WeakSet[Any] = weakref.WeakSet()
+
+# For each wrapper that the hook saw, the parameters that trained then. Its reducer has those.
+_trained: weakref.WeakKeyDictionary[Any, list[Tensor]] = weakref.WeakKeyDictionary()
+
+# The modules in which a parameter has become sparse or dense, and the wrappers in which a forward
+# pass has found nothing sparse since then.
+_found_dense: weakref.WeakSet[Any] = weakref.WeakSet()
+_converted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def _note_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "module" and child is not None and isinstance(parent, DistributedDataParallel):
+        _trained.setdefault(parent, [each for each in child.parameters() if each.requires_grad])
+
+
+register_module_module_registration_hook(_note_wrapper)
 
 
 class Replica:
     """This rank's model under one DDP wrapper. It is an `Observer` of its sparse tensors."""
 
-    def __init__(self, ddp: Any, *, is_late: bool) -> None:
-        """With `is_late`, patterns may have changed since the wrapper built its reducer."""
+    def __init__(self, ddp: Any) -> None:
         self._ddp: Callable[[], Any] = weakref.ref(ddp)
-        self._reduced, self._has_sparse_gradient = ddp._build_params_for_reducer()
-        self._names = ddp._build_debug_param_to_name_mapping(self._reduced)
-        self._is_training, self._replaced_by = self._is_in_forward(), ""
+        self._reduced, self._has_sparse_gradient, self._names = _reducer_arguments(ddp)
+        self._is_training, self.replaced_by = self._is_in_forward(), ""
         self._is_syncing = self._was_syncing = True  # In the latest pass, and before it.
-        self._moment, self._conversion = (-1, 0) if is_late else (clock.now, clock.last_conversion)
         parameters = self.observe()
-        if is_late:
-            parameters = {name: W for name, W in parameters.items() if W._change is None}
-        self._summaries = _summaries(parameters)
-        self._accumulators: object = _accumulators(parameters)  # The reducer has hooks on them.
+        self._moment, self._summaries = clock.now, _summaries(parameters)
+        self._accumulators = _accumulators(parameters)  # The reducer has hooks on them.
+        self._is_behind = _has_changed_unseen(ddp)
         _replicas[ddp] = self
 
     @property
@@ -98,7 +113,7 @@ class Replica:
         ddp = self._ddp()
         if not dist.is_initialized():
             return None
-        if any(getattr(hook, "__module__", "") in _STEPPING_HOOKS for hook, _ in ddp._comm_hooks):
+        if _steps_in_hook(ddp):
             return "while a communication hook steps the optimizer. Load before registering it."
         if not is_resize:
             return None
@@ -151,49 +166,46 @@ class Replica:
     def _catch_up(self) -> bool:
         """Compare the ranks if a pattern has changed. Return whether the reducer is a new one."""
         ddp, now = self._ddp(), clock.now
-        if self._conversion != clock.last_conversion:
-            self._conversion = clock.last_conversion
-            for cause in _replacers(ddp):
-                self._accumulators = None
-                self._replaced_by = self._replaced_by if cause == "prune_" else cause
-        if self._replaced_by:
+        if self.replaced_by or (self._is_behind and not self._can_rebuild_late()):
             raise RuntimeError(
-                f"`{self._replaced_by}` has replaced parameters after DistributedDataParallel "
-                "wrapped the model, so their gradients would not be averaged. Wrap it anew."
+                f"{self.replaced_by or 'A change of pattern'} has replaced parameters after "
+                "DistributedDataParallel wrapped the model, so their gradients would not be "
+                "averaged. Wrap it anew."
             )
-        if self._moment == now:
+        if self._moment == now and not self._is_behind:
             return False
         parameters = self.observe()
-        summaries = _summaries(parameters)
-        is_stale = _accumulators(parameters) != self._accumulators
+        summaries, accumulators = _summaries(parameters), _accumulators(parameters)
+        is_stale = self._is_behind or accumulators != self._accumulators
         if is_stale or summaries != self._summaries:
             change = "another number of entries" if is_stale else "another pattern"
             occasion = f"a sparse parameter under DistributedDataParallel took {change}"
-            require_equal(rendezvous(summaries, occasion, self.group, ddp.device), _WAY_OUT)
+            compared = summaries | _summaries(_sparse(self.synced()) if self._is_behind else {})
+            require_equal(rendezvous(compared, occasion, self.group, ddp.device), _WAY_OUT)
         if is_stale:
-            _refuse_mixed_precision(ddp.mixed_precision, parameters)
             self._rebuild_reducer()
-        self._moment, self._summaries = now, summaries
-        self._accumulators = _accumulators(parameters)
+        self._moment, self._is_behind = now, False
+        self._summaries, self._accumulators = summaries, accumulators
         return is_stale
+
+    def _can_rebuild_late(self) -> bool:
+        """Whether `objection` would have had none, as far as the wrapper still shows."""
+        ddp = self._ddp()
+        if ddp.find_unused_parameters and not ddp.require_forward_param_sync:
+            if any(each.grad is not None for each in self._reduced):  # They may be unsynced.
+                return False
+        is_known = len(self._reduced) == _reducer_size(ddp)
+        return is_known and ddp.mixed_precision is None and not _steps_in_hook(ddp)
 
     def _rebuild_reducer(self) -> None:
         ddp = self._ddp()
         ddp._check_reducer_finalized()
         hook_name = ddp._get_ddp_logging_data().get("comm_hook")
         ddp._remove_autograd_hooks()
-        # One that is frozen for the moment, as in a GAN, has to be reduced again when it trains.
-        frozen = [each for each in self._reduced if not each.requires_grad]
-        with lasting():
-            try:
-                for parameter in frozen:
-                    parameter.requires_grad_(True)
-                ddp._ddp_init_helper(
-                    self._reduced, self._has_sparse_gradient, self._names, ddp.static_graph
-                )
-            finally:
-                for parameter in frozen:
-                    parameter.requires_grad_(False)
+        with lasting(), _unfrozen(self._reduced):
+            ddp._ddp_init_helper(
+                self._reduced, self._has_sparse_gradient, self._names, ddp.static_graph
+            )
         ddp._has_rebuilt_buckets = False
         if ddp.static_graph:
             ddp.static_graph = False
@@ -231,11 +243,63 @@ def _accumulators(parameters: Mapping[str, Sparse]) -> dict[str, object]:
     return {name: accumulator(W) for name, W in parameters.items()}
 
 
-def _replacers(ddp: Any) -> set[str]:
-    """The calls that have made parameters sparse or dense since the reducer was built."""
-    buckets = ddp.reducer._get_zeros_like_grad_buckets() if clock.last_conversion else ()
-    held = (vars(each) for bucket in buckets for each in bucket.parameters())
-    return {attributes[RETIRED_BY] for attributes in held if RETIRED_BY in attributes}
+@contextlib.contextmanager
+def _unfrozen(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """One that is frozen for the moment, as in a GAN, has to be reduced again when it trains."""
+    frozen = [each for each in parameters if not each.requires_grad]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+def _reducer_size(ddp: Any) -> int:
+    return int(ddp._get_ddp_logging_data()["num_parameter_tensors"])
+
+
+def _reducer_arguments(ddp: Any) -> tuple[list[Tensor], list[bool], dict[int, str]]:
+    """The parameters of its reducer, which of them have native sparse gradients, and names."""
+    trained = _trained.get(ddp)
+    if trained is None:  # Those that train now, unless the reducer shows that there were more.
+        has_all = len(ddp._build_params_for_reducer()[0]) >= _reducer_size(ddp)
+        inexact = (p for p in ddp.parameters() if p.is_floating_point() or p.is_complex())
+        trained = [each for each in inexact if each.requires_grad or not has_all]
+    with _unfrozen(trained):
+        parameters, are_sparse = ddp._build_params_for_reducer()
+        names = ddp._build_debug_param_to_name_mapping(parameters)
+    wanted = set(map(id, trained))
+    kept = [at for at, each in enumerate(parameters) if id(each) in wanted]
+    names = {new: names[old] for new, old in enumerate(kept) if old in names}
+    return [parameters[at] for at in kept], [are_sparse[at] for at in kept], names
+
+
+def _steps_in_hook(ddp: Any) -> bool:
+    """Whether a communication hook runs an optimizer, whose state we cannot reach."""
+    return any(getattr(hook, "__module__", "") in _STEPPING_HOOKS for hook, _ in ddp._comm_hooks)
+
+
+def _has_changed_unseen(ddp: Any) -> bool:
+    """A copy starts without the history of its original, so any that it has came later."""
+    if ddp in _trained:
+        return False
+    changes = (W._change for W in instances(Sparse, [*ddp.parameters()]))
+    return any(changes) or not _converted.isdisjoint(ddp.modules())
+
+
+def note_conversion(modules: Iterable[nn.Module]) -> None:
+    """A parameter of each is about to become sparse, or dense."""
+    _converted.update(modules)
+    _found_dense.clear()
+
+
+def note_replaced(culprit: str, model: nn.Module, parameters: Iterable[Tensor]) -> None:
+    """Have their wrappers refuse to train on."""
+    trained = [each for each in parameters if each.requires_grad]
+    for replica in find_replicas(model, trained).values():
+        replica.replaced_by = f"`{culprit}`"
 
 
 def replicas_of(tensor: Sparse) -> list[Replica]:
@@ -243,15 +307,18 @@ def replicas_of(tensor: Sparse) -> list[Replica]:
     return list(tensor._observers) if tensor._observers and dist.is_initialized() else []
 
 
-def replicas_around(model: nn.Module) -> list[Replica]:
-    """Those that all ranks can find from `model`. Nothing leads from a dense one to its wrapper."""
+def find_replicas(model: nn.Module, parameters: Iterable[Tensor]) -> dict[Tensor, Replica]:
+    """For those of the `parameters` of `model` that have one, dense ones too."""
     if not (dist.is_available() and dist.is_initialized()):
-        return []
-    candidates = *model.modules(), DistributedDataParallel._get_active_ddp_module()
-    wrappers = [each for each in candidates if isinstance(each, DistributedDataParallel)]
-    found = [_replicas.get(ddp) or Replica(ddp, is_late=True) for ddp in wrappers]
-    found += [each for W in instances(Sparse, [*model.parameters()]) for each in replicas_of(W)]
-    return list(dict.fromkeys(found))
+        return {}
+    found, wanted = dict[Tensor, Replica](), set(parameters)
+    active = DistributedDataParallel._get_active_ddp_module()
+    for ddp in dict.fromkeys([*_trained, *_replicas, *model.modules(), active]):
+        if isinstance(ddp, DistributedDataParallel) and "reducer" in vars(ddp):
+            synced = _synced(ddp.module, ddp.parameters_to_ignore, with_buffers=False).values()
+            if held := wanted.intersection(synced):
+                found |= dict.fromkeys(held, _replicas.get(ddp) or Replica(ddp))
+    return found
 
 
 def name_under_ddp(tensor: Sparse) -> str | None:
@@ -292,7 +359,7 @@ def construct(
         adopt_from_rank_zero(synced, group)
     original(ddp, module, *args, **kwargs)
     if "reducer" in vars(ddp) and has_sparse(module):
-        reduced = Replica(ddp, is_late=False).observe()
+        reduced = Replica(ddp).observe()
         if options.get("init_sync", True):
             require_agreement(
                 {name: W for name, W in reduced.items() if name not in synced},
@@ -321,23 +388,19 @@ def _warn_of_unregistered(module: nn.Module) -> None:
         )
 
 
-def _may_be_sparse(arguments: Sequence[Any]) -> bool:
-    ddp = arguments[0]
-    return ddp in _replicas or _found_dense.get(ddp) != clock.last_conversion
-
-
 @uncompiled
-@feature.wrap(f"{_DDP}._pre_forward", _may_be_sparse)
+@feature.wrap(
+    f"{_DDP}._pre_forward", lambda args: args[0] in _replicas or args[0] not in _found_dense
+)
 def follow_patterns(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Compares the ranks if a pattern has changed, and makes new buckets for another nnz. It also
-    finds a wrapper that was copied, or whose model was dense. A forward hook would miss a direct
-    call of `forward`."""
-    if ddp not in _replicas:
-        if "reducer" in vars(ddp) and (has_sparse(ddp.module) or _replacers(ddp)):
-            Replica(ddp, is_late=True)
-        _found_dense[ddp] = clock.last_conversion
-    if ddp in _replicas:
-        _replicas[ddp].before_forward()
+    """Compares the ranks if a pattern has changed, and makes new buckets for another nnz. A forward
+    hook would miss a direct call of `forward`."""
+    if ddp in _replicas or (
+        "reducer" in vars(ddp) and (has_sparse(ddp) or _has_changed_unseen(ddp))
+    ):
+        (_replicas.get(ddp) or Replica(ddp)).before_forward()
+    else:
+        _found_dense.add(ddp)
     return original(ddp, *args, **kwargs)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from sparsemod._errors import unsupported
 from sparsemod._patches import patch
-from sparsemod._patches.custom_functions import FUNCTION_HANDLERS
 from sparsemod._tensor import Sparse
 
 _MODULE = "torch.distributed.tensor"
@@ -14,16 +13,9 @@ _MODULE = "torch.distributed.tensor"
 feature = patch.Feature("DTensor", _MODULE, [f"{_MODULE}:DTensor.from_local"])
 
 
-feature.override(f"{_MODULE}._api:_FromTorchTensor", "forward")
-
-
-@feature.setup
-def _guard_from_local() -> None:
-    FUNCTION_HANDLERS[patch.locate(feature.overrides[0])[0]] = _refuse_local_tensor
-
-
-def _refuse_local_tensor(*args: Any) -> None:
-    """`from_local` calls no operator that could trip."""
+@feature.wrap(f"{_MODULE}._api:_FromTorchTensor.forward")
+def refuse_local_tensor(original: Any, *args: Any, **kwargs: Any) -> None:
+    """Refuses a sparse tensor in `from_local`, which calls no operator that could trip."""
     raise unsupported(
         "DTensor.from_local",
         "would take a sparse tensor for the vector of its values",
@@ -45,7 +37,7 @@ def distribute_entries(
 ) -> Sparse:
     """Shares out the entries, also for `ColwiseParallel` and `RowwiseParallel`. One layout serves
     both, and is even however skewed the rows are."""
-    from sparsemod.distributed import distribute
+    from sparsemod.distributed._building import distribute
 
     if src_data_rank or not placements or not all(each.is_shard() for each in placements):
         raise unsupported(

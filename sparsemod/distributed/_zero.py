@@ -60,6 +60,10 @@ def partition_values(original: Callable[..., Any], zero: Any, *args: Any, **kwar
 
 
 class _OnValues:
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        """A copy is of the class that pickle can find."""
+        return object.__new__, type(self).__bases__[1:], self.__getstate__()
+
     def _build_param_buckets(self: Any, **options: Any) -> None:
         with disarmed():
             super()._build_param_buckets(**options)  # type: ignore[misc]

@@ -4,6 +4,7 @@ import copy
 import datetime
 import functools
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -323,28 +324,59 @@ def test_wrapper_whose_parameters_were_replaced_evaluates_but_does_not_train():
             ddp(batch(0, 6))
 
 
+@pytest.mark.parametrize("is_copy", [False, True])
 @on_ranks(2)
-def test_wrapper_whose_model_was_sparse_for_a_while_still_averages():
-    ddp, twin = DDP(network(None), find_unused_parameters=True), network(None)
+def test_first_pruning_walks_no_heap_and_keeps_what_is_frozen_meanwhile(is_copy):
+    ddp, twin = DDP(network(None)), prune_(network(None), 0.3)
+    ddp = copy.deepcopy(ddp) if is_copy else ddp
+    with mock.patch("gc.get_objects", side_effect=AssertionError):
+        prune_(ddp.module, 0.3)
+    ddp.requires_grad_(False)(batch(0, 6))
+    ddp.requires_grad_(True)
+    train(ddp, adam(ddp), range(2)), train(twin, adam(twin), range(2), whole=True)
+    assert_same_state(ddp.module, twin)
+
+
+@on_ranks(2)
+def test_first_pruning_of_the_inner_model_follows_rank_zero():
+    ddp, twin = DDP(network(None)), prune_(network(None), 0.3)
+    prune_(ddp.module, 0.3 + 0.2 * dist.get_rank())
+    train(ddp, adam(ddp), range(2)), train(twin, adam(twin), range(2), whole=True)
+    assert_same_state(ddp.module, twin)
+
+
+@on_ranks(2)
+def test_first_pruning_refuses_under_no_sync():
+    ddp = DDP(network(None), find_unused_parameters=True)
+    with ddp.no_sync(), pytest.raises(PatternMismatchError, match="no_sync"):
+        prune_(ddp.module, 0.3)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@on_ranks(2)
+def test_copied_wrapper_compares_a_first_pruning_at_its_next_pass(is_frozen):
+    model = network(None)
+    model[0].requires_grad_(not is_frozen)
+    ddp = copy.deepcopy(DDP(model))
+    prune_(ddp.module[0], 0.3 + 0.2 * dist.get_rank())
+    with pytest.raises(PatternMismatchError, match="ranks disagree"):
+        ddp(batch(0, 6))
+
+
+@on_ranks(2)
+def test_copied_wrapper_whose_model_was_sparse_for_a_while_still_averages():
+    ddp, twin = copy.deepcopy(DDP(network(None), find_unused_parameters=True)), network(None)
     densify(prune_(ddp.module, 0.5)), densify(prune_(twin, 0.5))
     train(ddp, adam(ddp), range(2)), train(twin, adam(twin), range(2), whole=True)
     assert_same_state(ddp.module, twin)
 
 
 @on_ranks(2)
-def test_first_pruning_through_the_wrapper_follows_rank_zero():
-    ddp, twin = DDP(network(None)), prune_(network(None), 0.3)
-    prune_(ddp, 0.3 + 0.2 * dist.get_rank())
-    train(ddp, adam(ddp), range(2)), train(twin, adam(twin), range(2), whole=True)
-    assert_same_state(ddp.module, twin)
-
-
-@on_ranks(2)
-def test_first_pruning_of_the_inner_model_is_compared_at_the_next_pass():
-    ddp = DDP(network(None))
-    prune_(ddp.module, 0.3 + 0.2 * dist.get_rank())
-    with pytest.raises(PatternMismatchError, match="ranks disagree"):
-        ddp(batch(0, 6))
+def test_dense_wrapper_with_sparse_gradients_ignores_the_pruning_of_another_model():
+    ddp = DDP(nn.Embedding(3, 2, sparse=True))
+    prune_(network(None), 0.5)
+    ddp(torch.tensor([dist.get_rank()])).sum().backward()
+    assert ddp.module.weight.grad.to_dense()[:, 0].tolist() == [0.5, 0.5, 0]
 
 
 class PrunesItself(nn.Module):

@@ -254,13 +254,14 @@ def test_scripted_code_still_asks_for_distributed_gradients():
 
 
 ESCAPED = """
-import torch, sparsemod
+import torch
 from torch_geometric.utils import add_remaining_self_loops, add_self_loops as renamed, loop
 kept, code = [renamed, add_remaining_self_loops], renamed.__code__
-dense = torch.eye(5).roll(1, 0)
+import sparsemod
+later, dense = [renamed], torch.eye(5).roll(1, 0)
 W = sparsemod.Sparse(dense)
 assert renamed is loop.add_self_loops is not kept[0] and kept[0].__code__ is code
-assert isinstance(renamed(W)[0], sparsemod.Sparse)
+assert isinstance(later[0](W)[0], sparsemod.Sparse)
 assert kept[0](W)[0].to_dense().equal(dense + torch.eye(5))
 try:
     kept[1](W)

@@ -84,3 +84,12 @@ load_checkpoint_in_model(model, sys.argv[1], device_map={"": "cpu"})
 assert_holds(model[0].weight, ring(shift=2))
 """
     run_python("-c", program, tmp_path / "model.bin")
+
+
+def test_accelerates_loader_past_its_wrap_leaves_the_model_as_it_was(tmp_path):
+    load = pytest.importorskip("accelerate").load_checkpoint_in_model.__wrapped__
+    torch.save(layer(SparseParameter(2 * ring(shift=2))).state_dict(), tmp_path / "model.bin")
+    model = layer(SparseParameter(ring()))
+    with pytest.raises(ValueError, match="shape"):
+        load(model, str(tmp_path / "model.bin"), device_map={"": "cpu"})
+    assert_holds(model[0].weight, ring())
