@@ -39,7 +39,6 @@ feature.override(
     "torch._dynamo.output_graph:SubgraphTracer",
     "create_proxy",
     "maybe_lift_tracked_freevar_to_input",
-    "create_arg",
 )
 
 
@@ -115,14 +114,10 @@ class _GuardedTracer:
         return super().create_proxy(*args, **kwargs)  # type: ignore[misc]
 
     def maybe_lift_tracked_freevar_to_input(self: Any, value: Any, **options: Any) -> Any:
-        lifted = super().maybe_lift_tracked_freevar_to_input(value, **options)  # type: ignore[misc]
-        return _Unhandled(lifted.node, lifted.tracer) if type(value) is _Unhandled else lifted
-
-    def create_arg(self: Any, value: Any, **options: Any) -> Any:
-        # As an output of a custom function, it would give `backward` a gradient without a pattern.
+        # A subgraph's outputs come here. A custom function's would get gradients without a pattern.
         if type(value) is _Unhandled and self.source_target == "autograd.Function":
             _break_graph()
-        return super().create_arg(value, **options)  # type: ignore[misc]
+        return super().maybe_lift_tracked_freevar_to_input(value, **options)  # type: ignore[misc]
 
 
 def _break_graph() -> None:
