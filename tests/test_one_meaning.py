@@ -381,6 +381,13 @@ class InPlace(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient * ROW)
 
 
+class ScaleInPlace(torch.autograd.Function):
+    """Its sparse input needs no gradient."""
+
+    forward = staticmethod(lambda ctx, W, row: ctx.mark_dirty(W) or W.mul_(row))
+    backward = staticmethod(lambda ctx, gradient: (None, (gradient * ring()).sum(0)))
+
+
 class Spread(torch.autograd.Function):
     """Only its output is sparse."""
 
@@ -396,6 +403,7 @@ class Spread(torch.autograd.Function):
         lambda W, row, constant: Boxed.apply(W * row, row),
         lambda W, row, constant: Unsummed.apply(W, row),
         lambda W, row, constant: InPlace.apply(W * row),
+        lambda W, row, constant: ScaleInPlace.apply(constant * 1, row) * W,
         lambda W, row, constant: StraightThrough.apply(W * row, X.clone()),
         lambda W, row, constant: Spread.apply(row, [constant]) * W,
         lambda W, row, constant: StraightThrough.apply(W * row, constant),

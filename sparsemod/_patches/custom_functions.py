@@ -40,14 +40,6 @@ def _input_edges(ctx: Any) -> list[tuple[Any, int]]:
     return [edge for edge in ctx.next_functions if edge[0] is not None]
 
 
-def _output_patterns(ctx: Any, count: int) -> list[Pattern | None]:
-    running = torch._C._current_autograd_node()
-    if running is not ctx and running is not None and running.name().endswith("CopySlices"):
-        # It has changed a view in place: that is its first input, and its only output.
-        return [ctx.next_functions[0][0] and pattern_at(*ctx.next_functions[0])]
-    return [pattern_at(ctx, output) for output in range(count)]
-
-
 def _has_sparse_edge(arguments: Sequence[Any]) -> bool:
     ctx = arguments[0]
     if ctx._forward_cls.__module__.startswith("sparsemod._kernels"):  # These get plain values.
@@ -59,7 +51,7 @@ def _has_sparse_edge(arguments: Sequence[Any]) -> bool:
 def _run_on_matrices(backward: Callable[..., Any], ctx: Any, *given: Any) -> Any:
     is_boxed = _CAN_BOX and getattr(ctx._forward_cls, "boxed_grads_call", False)
     vectors = given[0] if is_boxed else given
-    matrices = [*map(for_python, vectors, _output_patterns(ctx, len(vectors)))]
+    matrices = [for_python(vector, pattern_at(ctx, at)) for at, vector in enumerate(vectors)]
     result = backward(ctx, matrices) if is_boxed else backward(ctx, *matrices)
     gradients = list(result) if isinstance(result, tuple) else [result]
     wanted = [at for at, is_needed in enumerate(ctx.needs_input_grad) if is_needed]
@@ -83,6 +75,16 @@ def with_sparse_gradients(original: Callable[..., Any], ctx: Any, *gradients: An
     if _CAN_BOX:
         return functools.partial(_run_on_matrices, original(ctx))
     return _run_on_matrices(original, ctx, *gradients)
+
+
+@feature.wrap("torch.autograd.function:FunctionCtx.mark_dirty")
+def note_dirty(original: Callable[..., None], ctx: Any, *tensors: Any) -> None:
+    """Notes the pattern of a view that is changed in place. It is the only output, and its history
+    will hide the function's node."""
+    original(ctx, *tensors)
+    for tensor in tensors:
+        if isinstance(tensor, Sparse) and tensor._is_view():
+            ctx.metadata["sparsemod", 0] = tensor._pattern
 
 
 module_hooks = patch.Feature(
