@@ -14,7 +14,7 @@ except SystemExit as exit:
     print("exit status", exit.code)
 """
 BROKEN = """
-from sparsemod.kernels import backends
+from sparsemod._kernels import backends
 def off_by_one(*args, gradients=backends.gradients):
     of_values, of_x = gradients(*args)
     return of_values.roll(1), of_x

@@ -11,6 +11,7 @@ One that it has missed, such as a copy, notices at its next forward pass what ha
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ from sparsemod._tensor.tracing import uncompiled
 from sparsemod._tensor.tripwire import disarmed
 from sparsemod.distributed._ranks import (
     adopt_from_rank_zero,
+    others_arrive,
     rendezvous,
     require_agreement,
     require_equal,
@@ -311,14 +313,24 @@ def find_replicas(model: nn.Module, parameters: Iterable[Tensor]) -> dict[Tensor
     """For those of the `parameters` of `model` that have one, dense ones too."""
     if not (dist.is_available() and dist.is_initialized()):
         return {}
-    found, wanted = dict[Tensor, Replica](), set(parameters)
+    wanted = set(parameters)
+    groups = [ddp.process_group for ddp, _ in _wrappers(model, wanted) if ddp not in _replicas]
+    if not all(map(others_arrive, groups)):
+        gc.collect()  # This rank may be alone, with a dropped wrapper in a reference cycle.
+    return {
+        parameter: _replicas.get(ddp) or Replica(ddp)
+        for ddp, held in _wrappers(model, wanted)
+        for parameter in held
+    }
+
+
+def _wrappers(model: nn.Module, wanted: set[Tensor]) -> Iterator[tuple[Any, set[Tensor]]]:
     active = DistributedDataParallel._get_active_ddp_module()
     for ddp in dict.fromkeys([*_trained, *_replicas, *model.modules(), active]):
         if isinstance(ddp, DistributedDataParallel) and "reducer" in vars(ddp):
-            synced = _synced(ddp.module, ddp.parameters_to_ignore, with_buffers=False).values()
-            if held := wanted.intersection(synced):
-                found |= dict.fromkeys(held, _replicas.get(ddp) or Replica(ddp))
-    return found
+            synced = _synced(ddp.module, ddp.parameters_to_ignore, with_buffers=False)
+            if held := wanted.intersection(synced.values()):
+                yield ddp, held
 
 
 def name_under_ddp(tensor: Sparse) -> str | None:

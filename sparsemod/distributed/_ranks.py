@@ -113,6 +113,19 @@ def rendezvous(note: Any, occasion: str, group: Any, device: torch.device) -> li
     return list(notes)
 
 
+def others_arrive(group: Any) -> bool:
+    """Whether all ranks make this call at about this time. Ranks may get different answers."""
+    store, key = dist.distributed_c10d._get_process_group_store(group), "sparsemod/arrivals"
+    deadline, arrivals = time.monotonic() + _LONGEST_PAUSE, store.add(key, 1)
+    complete = -(-arrivals // group.size()) * group.size()
+    while store.add(key, 0) < complete:
+        if time.monotonic() > deadline:
+            store.add(key, -1)
+            return False
+        time.sleep(1e-3)
+    return True
+
+
 def _keys(place: str, group: Any) -> list[str]:
     return [f"sparsemod/{place}/{rank}" for rank in range(group.size())]
 

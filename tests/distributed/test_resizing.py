@@ -327,7 +327,7 @@ def test_wrapper_whose_parameters_were_replaced_evaluates_but_does_not_train():
 @pytest.mark.parametrize("is_copy", [False, True])
 @on_ranks(2)
 def test_first_pruning_walks_no_heap_and_keeps_what_is_frozen_meanwhile(is_copy):
-    ddp, twin = DDP(network(None)), prune_(network(None), 0.3)
+    ddp, twin = DDP(network(None).requires_grad_()), prune_(network(None).requires_grad_(), 0.3)
     ddp = copy.deepcopy(ddp) if is_copy else ddp
     with mock.patch("gc.get_objects", side_effect=AssertionError):
         prune_(ddp.module, 0.3)
@@ -343,6 +343,15 @@ def test_first_pruning_of_the_inner_model_follows_rank_zero():
     prune_(ddp.module, 0.3 + 0.2 * dist.get_rank())
     train(ddp, adam(ddp), range(2)), train(twin, adam(twin), range(2), whole=True)
     assert_same_state(ddp.module, twin)
+
+
+@on_ranks(2)
+def test_one_rank_prunes_a_model_whose_wrapper_was_dropped():
+    ddp = DDP(model := network(None))
+    ddp.cycle = [ddp]
+    del ddp
+    if dist.get_rank() == 0:
+        assert prune_(model, 0.5)[0].weight.nnz() == 18
 
 
 @on_ranks(2)

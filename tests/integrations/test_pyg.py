@@ -163,9 +163,10 @@ def test_dense_model_still_scripts(make):
 
 
 UNSERVED = """
-import pytest, torch, sparsemod, torch_geometric
+import pytest, torch, torch_geometric
 from torch_geometric.utils import add_remaining_self_loops
 {}
+import sparsemod
 W, x, layer = sparsemod.Sparse(torch.eye(2).flip(0)), torch.eye(2), torch_geometric.nn.LGConv()
 assert layer(x, W.indices()).equal(x.flip(0))
 assert add_remaining_self_loops(W.indices())[0].shape == (2, 4)
