@@ -458,6 +458,7 @@ def test_the_general_refusal_names_densify():
         torch.linalg.det(Sparse(ring()))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="`apply` takes no keywords there")
 def test_a_custom_function_takes_a_sparse_input_by_keyword():
     class Product(torch.autograd.Function):
         forward = staticmethod(lambda x, W: W @ x)
