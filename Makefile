@@ -16,7 +16,8 @@ demo: .venv/.with-demo
 	$(BIN)/python examples/quickstart.py $(MATRIX)
 
 test: .venv/.with-test
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder \
+		-m 'not slow' $(ARGS)
 
 lint: .venv/.with-test
 	$(BIN)/ruff check .

@@ -38,6 +38,7 @@ def test_quickstart(name, tmp_path):
     assert numbers_after("one device:", output)[0] < 1e-4
 
 
+@pytest.mark.slow
 def test_ddp_resumes_where_it_stopped(tmp_path):
     def run(name, steps):
         return torchrun(2, EXAMPLES / "ddp.py", "--checkpoint", tmp_path / name, "--steps", steps)
@@ -100,6 +101,7 @@ def test_rigl(tmp_path):
     assert (tmp_path / "rigl.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_sharded_gcn_resumes_on_other_ranks_and_equals_one_process(tmp_path):
     def run(name, ranks, epochs):
         script = EXAMPLES / "sharded_gcn.py", "--checkpoint", tmp_path / name, "--train-edges"

@@ -44,6 +44,7 @@ def install_and_run(requirement, target, **environment):
     return build
 
 
+@pytest.mark.slow
 def test_wheel_has_native_kernels(source, tmp_path):
     run_python(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")

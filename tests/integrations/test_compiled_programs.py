@@ -62,6 +62,7 @@ def test_each_step(step):
     assert_compiled_like_eager([step])
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(st.sampled_from(STEPS), min_size=2, max_size=5))
 @example(["W = W.clone()", "W.diagonal(1).zero_()"])

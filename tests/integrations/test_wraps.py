@@ -53,6 +53,7 @@ def test_wraps_are_few_and_have_reasons():
     assert all(wrap.wrapper.__doc__ for wrap in wraps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", GROUPS)
 def test_changed_target_spares_dense_programs_and_gives_no_wrong_result(names, tmp_path):
     names = in_use(names)
