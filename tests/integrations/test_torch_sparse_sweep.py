@@ -82,7 +82,7 @@ LEFT_TO_TORCH_SPARSE = """
     sample_adj
 """.split()
 PROPERTIES = ["device", "dtype", "is_cuda", "requires_grad"]
-AS_FOR_DENSE = ["max", "mean", "min", "numel", "select"]  # See test_ports.py.
+AS_FOR_DENSE = ["max", "mean", "min", "numel", "select"]  # See test_origins.py.
 NEED_A_GPU = ["cuda", "pin_memory"]
 
 

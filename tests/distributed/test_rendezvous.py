@@ -1,4 +1,4 @@
-"""Ranks that meet in the store notice a dead one, wait for a slow one, and leave no litter."""
+"""Ranks in a rendezvous notice a dead one, wait for a slow one, and leave no litter."""
 
 import os
 import time
