@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TORCH := 2.13.0
+TRITON := 3.7.1
 BIN := .venv/bin
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sparsemod
 WHEELS = $(CACHE)/wheels/torch-$(TORCH)-cp$(shell $(BIN)/python -c "import sys; print(*sys.version_info[:2], sep='')")
@@ -10,14 +11,33 @@ test_EXTRAS := test,lint
 bench_EXTRAS := bench
 wheel_EXTRAS := wheel
 
-.PHONY: demo test lint bench docs wheel torch-sparse
+.PHONY: demo test test-triton test-arm lint bench docs wheel torch-sparse
 
 demo: .venv/.with-demo
 	$(BIN)/python examples/quickstart.py $(MATRIX)
 
 test: .venv/.with-test
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder \
-		-m 'not slow' $(ARGS)
+		-m 'not slow and not triton' $(ARGS)
+
+# On a GPU if there is one, and else in Triton's interpreter.
+test-triton: .venv/.with-test
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install --quiet triton==$(TRITON)
+	$(MAKE) test ARGS='-m triton --dist load $(ARGS)'
+
+# The Arm build of the kernels under qemu. Clang, as on a Mac, gets only the tests of each build.
+gcc_ARM_TESTS := -k 'not portable and not cuda and not triton' tests/test_compact.py \
+	tests/test_sampling.py tests/test_sparse_product.py tests/ops/test_long_sums.py \
+	tests/ops/test_rounding.py \
+	$(patsubst %,tests/kernels/test_%.py,instructions native products reductions convolutions)
+clang_ARM_TESTS := -k neon tests/kernels
+
+test-arm: .venv/.with-test
+	$(MAKE) -j2 --output-sync test-arm-gcc test-arm-clang
+
+test-arm-%:
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -p tests.arm.plugin --arm-compiler=$* \
+		$($*_ARM_TESTS) $(ARGS)
 
 lint: .venv/.with-test
 	$(BIN)/ruff check .

@@ -19,12 +19,17 @@ FLAGS = [
     "-g0",
     "-ftree-vectorize",
     "-ffp-contract=fast",
+    "-fno-schedule-insns",  # For Arm, GCC would move loads up until the sums spill.
+    "-Wno-ignored-optimization-argument",  # Clang has no such pass to turn off.
     "-fvisibility=hidden",
     "-Wno-psabi",  # No vector crosses the boundary of the library.
 ]
 
-BUILDS = {"generic": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
+MACHINE = platform.machine().lower()
+
+# Every 64-bit Arm processor has NEON, so that takes no flag, and nothing to fall back on.
+BUILDS = {"neon" if MACHINE in ("aarch64", "arm64") else "generic": []}
+if MACHINE in ("x86_64", "amd64"):
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
     BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
     BUILDS["avx512"] += ["-w"]  # GCC 12 warns hundreds of times about its own AVX-512 header.
@@ -64,8 +69,9 @@ extensions = [
     for name, flags in BUILDS.items()
 ]
 
-# The sources use GCC's and Clang's vector types, and POSIX.
-setup(
-    ext_modules=[] if sys.platform == "win32" else extensions,
-    cmdclass={"bdist_wheel": ForAnyPython, "build_ext": BuildEachApart},
-)
+if __name__ == "__main__":  # The tests' cross build reads FLAGS.
+    setup(
+        # The sources use GCC's and Clang's vector types, and POSIX.
+        ext_modules=[] if sys.platform == "win32" else extensions,
+        cmdclass={"bdist_wheel": ForAnyPython, "build_ext": BuildEachApart},
+    )

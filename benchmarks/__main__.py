@@ -16,9 +16,11 @@ from benchmarks import distributed, jobs, memory, overhead, report, sharded, sys
 from benchmarks.contest import Contest, compare, hold
 from benchmarks.measure import time_in_turns
 from sparsemod import _native
+from sparsemod.testing import _speed
 
 _CPU_ONLY = "jobs memory overhead distributed sharded fsdp".split()
-SECTIONS = [*_CPU_ONLY[:2], *"main shapes real scale density reductions".split(), *_CPU_ONLY[2:]]
+_ANYWHERE = "backends main shapes real scale density reductions".split()
+SECTIONS = [*_CPU_ONLY[:2], *_ANYWHERE, *_CPU_ONLY[2:]]
 _DENSITIES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
@@ -115,6 +117,8 @@ def run(section: str, device: str, chart: Path | None) -> None:
         report.details(results)
         if chart:
             report.chart(results, hardware(device), chart.with_stem(f"{chart.stem}-{device}"))
+    elif section == "backends":
+        print(f"{_speed.report(torch.device(device))}\n")
     elif section == "overhead":
         against_plain(overhead.microseconds(), "µs")
     elif section in ("jobs", "memory"):
@@ -136,6 +140,7 @@ def run(section: str, device: str, chart: Path | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"some of: {' '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="(default: each that there is)")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", type=Path, help="where to draw `main`; the device is appended")
     options = parser.parse_args()
@@ -143,7 +148,8 @@ def main() -> None:
         parser.error(f"there is no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
     warnings.filterwarnings("ignore", "Sparse .* (beta|implicitly)")
     torch.set_num_threads(options.threads)
-    for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+    present = ["cpu", *["cuda"] * torch.cuda.is_available()]
+    for device in [options.device] if options.device else present:
         print(f"# {hardware(device)}; PyTorch {torch.__version__}\n")
         for section in options.sections or SECTIONS:
             if device == "cpu" or section not in _CPU_ONLY:

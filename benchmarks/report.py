@@ -9,8 +9,8 @@ from benchmarks.contest import Contest
 from benchmarks.measure import Timing
 from benchmarks.systems import PEERS
 
-PATHS = ("portable", "native")
-_COLOURS = {"portable": "#8fb8de", "native": "#1f5fa8"}
+PATHS = ("portable", "native", "triton")
+_COLOURS = {"portable": "#8fb8de", "native": "#1f5fa8", "triton": "#1f5fa8"}
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

@@ -13,10 +13,9 @@ from torch import Tensor
 
 import sparsemod
 from benchmarks.workloads import Workload
-from sparsemod import _native
+from sparsemod.testing._switch import backends_of, switch_to
 
 _LARGEST_TEMPORARY = 1 << 29  # float32 elements, so 2 GB.
-_LIBRARY = _native.library
 
 
 class Unfit(Exception):
@@ -47,13 +46,13 @@ class System:
         return result, *grads
 
 
-def ours(workload: Workload, library: Any, reduce: str = "sum") -> System:
+def ours(workload: Workload, backend: str, reduce: str = "sum") -> System:
     weight = sparsemod.SparseParameter(_coo(workload))
     if reduce != "sum":
         from torch_sparse import matmul
 
     def multiply(x: Tensor) -> Tensor:
-        _native.library = library  # Both paths take turns in one process; backward follows at once.
+        switch_to(backend)  # They take turns in one process, and backward follows at once.
         if reduce != "sum":
             return matmul(weight, x, reduce)
         return F.linear(x, weight) if workload.is_linear else weight @ x
@@ -62,10 +61,7 @@ def ours(workload: Workload, library: Any, reduce: str = "sum") -> System:
 
 
 def our_paths(device: str) -> dict[str, Callable[..., System]]:
-    paths = {"portable": partial(ours, library=None)}
-    if _LIBRARY is not None and device == "cpu":
-        paths["native"] = partial(ours, library=_LIBRARY)
-    return paths
+    return {name: partial(ours, backend=name) for name in backends_of(torch.device(device))[::-1]}
 
 
 def torch_sparse(workload: Workload, reduce: str = "sum") -> System:

@@ -33,8 +33,9 @@ FAMILIES = {
     ),
     "einsum": ("", ""),
     "decompositions": ("Decompositions", ""),
-    "convolution": ("Layers", "With sparse weights."),
+    "convolution": ("Layers", "With sparse weights; attention with a sparse boolean mask."),
     "recurrent": ("", ""),
+    "attention": ("", ""),
     "arithmetic": (
         "Arithmetic",
         "`*` and `/` by a number or a dense row, column or matrix stay sparse. Between sparse "

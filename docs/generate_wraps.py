@@ -17,7 +17,9 @@ below, the feature refuses sparse tensors and still serves dense ones.
 
 ## Wrapped names
 
-There are {count}.
+There are {count}. Two families come on top, both in PyG: the methods through which a graph enters
+each class of layer, and the utilities that take an `edge_index`. Where torch-sparse is absent,
+PyG's placeholders for its functions are filled in.
 
 | Name | Why |
 |---|---|"""

@@ -27,15 +27,14 @@ class Attention(nn.Module):
         self.lin_key = nn.Linear(inputs, heads * width)
         self.lin_value = nn.Linear(inputs, heads * width)
 
-    def forward(self, x, adjacency):
-        """Node i attends to the nodes j at which `adjacency[i, j]` is stored."""
+    def forward(self, x, mask):
+        """Node i attends to the nodes j for which the sparse `mask[i, j]` is true."""
         q, k, v = (
-            project(x).view(-1, self.heads, self.width)
+            project(x).view(-1, self.heads, self.width).transpose(0, 1)
             for project in (self.lin_query, self.lin_key, self.lin_value)
         )
-        shares = torch.sparse.softmax(adjacency.sddmm(q / self.width**0.5, k), 1)
-        shares = F.dropout(shares, self.dropout, self.training)
-        return torch.einsum("ijh,jhd->ihd", shares, v).flatten(1)
+        dropout = self.dropout if self.training else 0.0
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(0, 1).flatten(1)
 
 
 def pyg_attention(inputs, width, heads, dropout):
@@ -79,7 +78,7 @@ def train(model, edges, graph, epochs, progress):
 
 def contestants(graph, compare):
     """Each system's model, and the graph in the form that it takes."""
-    model, adjacency = Network(Attention, graph), graph.adjacency.set_diag()
+    model, adjacency = Network(Attention, graph), graph.adjacency.set_diag().bool()
     systems = {"sparsemod": (model, adjacency)}
     if compare:
         twin = Network(pyg_attention, graph)

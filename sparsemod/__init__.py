@@ -6,7 +6,6 @@ from sparsemod import _extensions, _ops, _patches, distributed  # noqa: F401
 from sparsemod._errors import (
     DeviceMismatchWarning,
     PatternMismatchError,
-    PortWarning,
     UnregisteredSparseWarning,
 )
 from sparsemod._plot import spy
@@ -26,7 +25,6 @@ from sparsemod._tensor import Sparse
 __all__ = [
     "DeviceMismatchWarning",
     "PatternMismatchError",
-    "PortWarning",
     "Sparse",
     "SparseBuffer",
     "SparseParameter",

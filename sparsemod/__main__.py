@@ -10,9 +10,9 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m sparsemod")
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "try sparsemod on every device of this machine"
-    commands.add_parser("check", help=summary, description=f"{summary.capitalize()}.")
-    parser.parse_args()
-    return 0 if _self_check.run() else 1
+    check = commands.add_parser("check", help=summary, description=f"{summary.capitalize()}.")
+    check.add_argument("--speed", action="store_true", help="also time each backend and its peers")
+    return 0 if _self_check.run(parser.parse_args().speed) else 1
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import warnings
 from types import FrameType
 from typing import Any
 
-_LIBRARIES = {"sparsemod", "torch", "torch_sparse", "torch_geometric"}
+_LIBRARIES = {"sparsemod", "contextlib", "torch", "torch_sparse", "torch_geometric"}
 
 
 #: The way out wherever a plain vector may have been meant as one number per entry.
@@ -22,10 +22,6 @@ class DeviceMismatchWarning(UserWarning):
 
 class UnregisteredSparseWarning(UserWarning):
     """A module that is being replicated holds a sparse tensor that PyTorch cannot manage."""
-
-
-class PortWarning(UserWarning):
-    """A former ``torch_sparse.SparseTensor`` gives other numbers here than the original would."""
 
 
 class PatternMismatchError(RuntimeError):

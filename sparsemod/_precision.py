@@ -46,6 +46,11 @@ def summed(values: Tensor, index: Tensor, count: int) -> Tensor:
     return wide.new_zeros(count, *wide.shape[1:]).index_add(0, index, wide).to(values.dtype)
 
 
+def is_any_autocast() -> bool:
+    """A quick test before `is_autocast`. PyTorch's own leaves MPS out."""
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
 def is_autocast(tensor: Tensor) -> bool:
     """Whether autocast is on for the device of `tensor`."""
     kind = tensor.device.type
@@ -67,7 +72,7 @@ def as_autocast(tensor: Tensor) -> Tensor:
 
 def in_one_dtype(name: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Both after autocast. Like a dense product, this refuses to promote them."""
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast():
         first, second = as_autocast(first), as_autocast(second)
     if (dtype := first.dtype) is not second.dtype:
         raise RuntimeError(

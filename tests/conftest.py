@@ -10,6 +10,9 @@ from hypothesis import HealthCheck, settings
 RPC = "torch.distributed.rpc"
 SLOWEST = {"test_docs", "test_examples", "test_packaging", "test_self_check", "test_wraps"}
 
+if not torch.cuda.is_available():  # Triton reads this when it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -37,6 +37,7 @@ def test_has_the_outputs_and_gradients_of_pyg(monkeypatch):
 
 
 @needs_data
+@pytest.mark.slow
 def test_is_within_two_points_of_pyg_on_cora():
     pytest.importorskip("torch_geometric")
     ours, theirs = accuracies(DATA / "cora.npz", "--compare", "--epochs", 100)

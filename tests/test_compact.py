@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import scipy.sparse
@@ -17,6 +18,8 @@ from sparsemod import Sparse, SparseParameter, _native, set_pattern_
 from sparsemod._kernels.portable import dense as dense_route
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.caches import lasting
+from sparsemod._pattern.pieces import cut, joined
+from sparsemod.serialization._pickling import pack, unpack
 
 needs_native = pytest.mark.skipif(_native.library is None, reason="needs the native kernels")
 
@@ -96,6 +99,86 @@ def test_memory_after_inference(density, most):
     assert W.values().nbytes + pattern_bytes(W) <= most * dense.nbytes
 
 
+STACKS = {  # Bytes an entry, and what gives that encoding.
+    "filters, bitmap": (0.4, (64, 40, 3, 3), 0.5),
+    "filters, 16 bits": (2.6, (12, 6, 3, 2, 2), 0.3),
+    "filters, 32 bits": (4.1, (3, 2000, 40), 0.01),
+    "experts, bitmap": (0.5, (4, 150, 128), 0.5),
+    "experts, 16 bits": (3, (3, 2, 20, 500), 0.02),
+    "narrow experts": (0.4, (5, 400, 24), 0.5),
+    "coordinates": (12, (6, 500, 70), 0.001),
+}
+
+
+@pytest.fixture(params=STACKS)
+def stack(request):
+    most, *rest = STACKS[request.param]
+    dense = pruned(*rest)
+    dense[1], dense.view(-1)[-1] = 0, 1
+    W = SparseParameter(dense)
+    assert pattern_bytes(W) <= most * W.nnz()
+    return W, dense
+
+
+def test_more_dimensions_are_compact_too(stack):
+    W, dense = stack
+    before, indices = pattern_bytes(W), dense.nonzero().T
+    state = pack(W._pattern, is_private=True)
+    sent = unpack(W.values(), *state[:2], b"another token", True)
+    cuts = [cut(part, dense.shape, W.device) for part in indices.tensor_split(3, dim=1)]
+    for each in (W._pattern, sent, joined(cuts, dense.shape, dense.dim())):
+        assert torch.equal(each.coordinates(), indices)
+        assert all(torch.equal(each.along(dim), index) for dim, index in enumerate(indices))
+        assert each.digest() == Pattern(indices, dense.shape).digest()
+    assert pattern_bytes(W) == pattern_bytes(pickle.loads(pickle.dumps(W))) == before
+    wanted = torch.cat([indices[:, ::997], torch.ones_like(indices[:, :1])], dim=1)
+    assert W.index_of(wanted).tolist() == [*range(0, W.nnz(), 997), -1]
+
+
+@pytest.mark.parametrize("key", [0, 1, -1, (2, 1), slice(1, 3), slice(2, 2), [2, 0, 2]], ids=str)
+def test_parts_of_a_stack(stack, key):
+    W, dense = stack
+    assert torch.equal(W[key].to_dense(), dense[key])
+    if dense[key].dim() > 1:
+        x = torch.randn(dense.shape[-1], 3)
+        assert_close(W[key] @ x, dense[key] @ x, rtol=1e-4, atol=1e-4)
+
+
+@needs_native
+def test_experts_stay_small_and_train():
+    dense, x = pruned((4, 256, 128), 0.5), torch.randn(4, 7, 256, requires_grad=True)
+
+    def experts(W):
+        return (
+            torch.bmm(x, W)
+            + torch.stack([x[at] @ W[at] for at in range(4)])
+            + (W @ x.mT[:, :128])[:, :128].mT
+        )
+
+    W = SparseParameter(dense.bfloat16())
+    with torch.no_grad(), torch.autocast("cpu"):
+        experts(W)
+    assert W.values().nbytes + pattern_bytes(W) < 0.6 * dense.bfloat16().nbytes
+    W, dense = SparseParameter(dense), dense.requires_grad_()
+    ours, theirs = (torch.autograd.grad(experts(A).sin().sum(), (x, A)) for A in (W, dense))
+    assert_close((ours[0], ours[1].values()), (theirs[0], theirs[1][dense != 0]), rtol=0, atol=0.02)
+
+
+@needs_native
+@pytest.mark.parametrize("size", [3, 20])
+@pytest.mark.parametrize(
+    ("convolve", "channels"),
+    [(F.conv2d, 64), (partial(F.conv2d, groups=16), 1024), (F.conv_transpose2d, 64)],
+    ids=["plain", "grouped", "transposed"],
+)
+def test_convolution_stays_small(convolve, channels, size):
+    dense, x = pruned((64, 64, 3, 3), 0.5), torch.randn(1, channels, size, size)
+    W = SparseParameter(dense)
+    with torch.no_grad():
+        assert_close(convolve(x, W), convolve(x, dense), rtol=1e-4, atol=1e-4)
+    assert W.values().nbytes + pattern_bytes(W) < 0.55 * dense.nbytes
+
+
 @needs_native
 def test_a_pattern_in_training_takes_at_most_16_bytes_an_entry_plus_pointers(matrix):
     W, _ = matrix
@@ -141,6 +224,23 @@ def test_compiled_product_follows_a_new_bitmap():
     for _ in range(2):
         assert_close(compiled(x), F.linear(x, W.to_dense()), rtol=1e-4, atol=1e-4)
         set_pattern_(W, (W.indices() + 1) % torch.tensor([[150], [200]]), fill=1)
+
+
+@needs_native
+def test_compiled_and_observed_code_leaves_a_bitmap_as_it_is():
+    dense, x = pruned((150, 200), 0.5), torch.randn(3, 200)
+    W = SparseParameter(dense)
+    before = pattern_bytes(W)
+
+    def program(W):
+        return F.linear(x, W) * W.sum(1) + W.to_dense()[:, 0]
+
+    compiled = torch.compile(program, backend="aot_eager", fullgraph=torch.__version__ >= "2.13")
+    with torch.no_grad():
+        assert_close(compiled(W), program(dense), rtol=1e-4, atol=1e-3)
+        with FlopCounterMode(display=False):
+            program(W)
+    assert pattern_bytes(W) == before
 
 
 @pytest.mark.parametrize(

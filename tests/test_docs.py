@@ -32,7 +32,7 @@ def pages_with(language):
 def test_python_blocks_run(page, tmp_path):
     """A page is one program, whose own assertions check it."""
     program = "\n".join([*blocks(page, "python"), "print('finished')"])
-    for package in ("torch_geometric", "torchsparsegradutils", "transformers"):
+    for package in ("onnxruntime", "torch_geometric", "torchsparsegradutils", "transformers"):
         if package in program and not importlib.util.find_spec(package):
             pytest.skip(f"it needs {package}")
     output = run_python("-c", program, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", **ON_LOOPBACK)

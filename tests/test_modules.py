@@ -55,3 +55,24 @@ def test_sparse_tensors_are_found_and_converted():
     register_sparse(model)
     assert isinstance(model.fixed, SparseBuffer) and isinstance(model.trained, SparseParameter)
     assert_holds(model.trained, ring())
+
+
+def test_checkpoint_from_before_the_conversion_loads():
+    def model():
+        result = holder(graph=ring().to_sparse(), graphs={"a": [Sparse(ring())]})
+        result.bias = nn.Parameter(torch.randn(5))
+        result.register_buffer("saved", ring().to_sparse())
+        return result
+
+    before, after = model(), register_sparse(model(), persistent=False)
+    after.graph = after.graph
+    assert {key.partition(".")[0] for key in after.state_dict()} == {"bias", "saved"}
+    after.load_state_dict(before.state_dict())
+    assert torch.equal(after.bias, before.bias)
+    assert_holds(after.float().graphs["a"][0], ring())
+    assert after.graph.dtype == after.graphs["a"][0].dtype == torch.float32
+
+
+def test_what_trains_is_saved_whatever_persistent_says():
+    model = register_sparse(holder(W=ring().to_sparse().requires_grad_()), persistent=False)
+    assert "W" in model.state_dict()

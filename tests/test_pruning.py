@@ -51,7 +51,7 @@ def test_masks_become_patterns():
     assert_close((model(ring()), model[0].weight.grad.values()), (expected, 2 * gradient))
 
 
-def test_default_takes_linear_weights_that_are_half_zeros():
+def test_default_takes_linear_weights_with_enough_zeros():
     model = holder(mlp=mlp(), table=nn.Embedding.from_pretrained(ring()))
     model.mlp[0].weight.data, model.mlp[2].weight.data[:3] = ring(), 0
     with pytest.warns(UserWarning, match="table.weight: .* only if `filter` picks it"):
@@ -203,7 +203,7 @@ def test_a_tied_weight_is_converted_once_and_a_refusal_converts_nothing():
     with pytest.raises(ValueError, match="volume.weight.*cannot be sparse"):
         prune_(model, 0.8, filter=lambda *_: True)
     assert not sparse_names(model)
-    prune_(model, 0.8)
+    prune_(model, 0.8, filter=lambda name, _: name != "volume.weight")
     assert old is model.table.weight is convertible(model)["mlp.0.weight"]
     assert_holds(old, before * (before.abs() >= before.abs().flatten().topk(5).values[-1]))
 

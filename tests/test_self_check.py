@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.helpers import run_python
 
 WITH_PRELUDE = """
@@ -36,12 +38,21 @@ def test_passes_without_any_extra():
     assert "DDP over NCCL: it needs a GPU" in lines("skipped", output)
 
 
+@pytest.mark.slow
+def test_speed_report():
+    output = run_python("-m", "sparsemod", "check", "--speed", CUDA_VISIBLE_DEVICES="")
+    assert re.search(r"^\| 1 token\(s\), 80% zeros( \| [\d,]+){2}", output, re.MULTILINE)
+    assert "differs" not in output
+
+
 def test_broken_kernel_and_missing_wrap_fail_it():
     output = run_python("-c", WITH_PRELUDE.format(BROKEN), CUDA_VISIBLE_DEVICES="")
     assert output.endswith("exit status 1\n")
     wraps, products, *_ = lines("failed", output)
     assert "_no_grad_trunc_normal_" in wraps
-    assert products.startswith("products and gradients in float32 on cpu: AssertionError")
+    assert re.match(
+        r"products and gradients on cpu, \w+: AssertionError: in torch.float32", products
+    )
 
 
 WITHOUT_RPC = """
@@ -53,6 +64,7 @@ del torch.distributed.rpc, torch.jit.export, torch.jit.ignore
 """
 
 
+@pytest.mark.slow
 def test_passes_once_pytorch_has_removed_rpc():
     output = run_python("-c", WITHOUT_RPC + WITH_PRELUDE.format(""), CUDA_VISIBLE_DEVICES="")
     assert output.endswith("exit status 0\n"), output

@@ -1,14 +1,14 @@
-"""PyTorch Geometric, which takes a `Sparse` for a CSR tensor.
+"""PyTorch Geometric: how its layers come to `pyg_layers`, its functions, and its `Data`.
 
-Most of it then works as it is. But it rebuilds a matrix with ``torch.sparse_csr_tensor``, which
-consults no subclass, and whose backward pass is dense. The few functions that do so are wrapped.
+It takes a matrix for a CSR tensor, and most of that works as it is. But it rebuilds a matrix with
+``torch.sparse_csr_tensor``, which consults no subclass, and whose backward pass is dense.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import importlib
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from sparsemod._errors import unsupported
+from sparsemod._extensions import pyg_layers, pyg_samplers, pyg_utils, torch_sparse
+from sparsemod._extensions.pyg_layers import beside, edge_list, has_graph, is_graph, view_of
 from sparsemod._ops.operands import colocate
 from sparsemod._patches import patch
 from sparsemod._patches.processes import refuse_history_in_worker
@@ -24,35 +26,14 @@ from sparsemod._pattern import formats
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.sparse import wrap
 from sparsemod._tensor.tracing import uncompiled
-from sparsemod._torch_sparse import origins
+from sparsemod._torch_sparse import sources
+from sparsemod._torch_sparse.sources import EDGE_INDEX, form_of
+from sparsemod._torch_sparse.views import View, unviewed
 
 OLDEST = "2.7"  # Before it, `Data` fails when it asks whether a sparse `adj_t` belongs to nodes.
 
 _LOOPS = "torch_geometric.utils.loop"
-_KEPT_LOOP = f"For a SparseTensor, PyG replaces self-loops; here it keeps them. {origins.WAY_OUT}"
-_SECOND_LOOP = (
-    "For a SparseTensor, PyG replaces the self-loops that exist; here it adds to them, as in "
-    f"GCNConv's `gcn_norm`. Call `remove_diag()` first. {origins.WAY_OUT}"
-)
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-# These take any tensor for a list of edges. Beside each is the argument that values stand for.
-_NEED_EDGE_LIST = {
-    "ChebConv": "edge_weight",
-    "DirGNNConv": "",
-    "FastRGCNConv": "edge_type",
-    "FiLMConv": "edge_type",
-    "MFConv": "",
-    "PDNConv": "edge_attr",
-    "RGATConv": "edge_type",
-    "RGCNConv": "edge_type",
-    "SuperGATConv": "",
-    "WLConvContinuous": "edge_weight",
-}
-_REFUSED = {
-    "HypergraphConv": "Pass `H.indices()` of the nodes x hyperedges matrix.",
-    "MeshCNNConv": "Pass the `edge_index`: its order matters, and a sparse tensor is sorted.",
-}
-_SKIP_WEIGHTS = ("GINConv", "SAGEConv", "SignedConv")
+_LAYER = "torch_geometric.nn.conv.message_passing:MessagePassing"
 
 
 class _PyG(patch.Feature):
@@ -65,7 +46,9 @@ class _PyG(patch.Feature):
         return super()._find_missing() or [f"torch_geometric>={OLDEST}"] * (_version() < OLDEST)
 
     def _refusals(self) -> list[patch.Wrap]:
-        return [dataclasses.replace(wrap, wrapper=self._refuse) for wrap in self.wraps]
+        layers = patch.Wrap(f"{_LAYER}._call_impl", self._refuse, patch.has_sparse_leaves)
+        others = (wrap for wrap in self.wraps if wrap.when is not patch.always)
+        return [layers, *(dataclasses.replace(wrap, wrapper=self._refuse) for wrap in others)]
 
     def refusal(self, cause: str | None = None) -> NotImplementedError:
         cause = cause or f"`{(self.missing or [''])[0]}` is missing"
@@ -81,22 +64,70 @@ def _version() -> TorchVersion:
 
 
 feature = _PyG("PyG", "torch_geometric")
+_loops: Any = None  # The module `_LOOPS`. The compiler cannot trace an import.
 
 
-def _is_graph(value: object) -> bool:
-    return isinstance(value, Sparse) and value._pattern.sparse_dim == 2
+def _adapt(kind: type) -> None:
+    for owner in kind.__mro__[: kind.__mro__.index(torch.nn.Module)]:
+        for name in pyg_layers.ENTRIES:
+            if patch.is_unwrapped(vars(owner).get(name)):
+                caller = pyg_layers.caller_of(vars(owner)[name], name)
+                patch.wrap_method(owner, name, patch.Wrap(name, caller, has_graph), feature)
 
 
-def _has_graph(arguments: Sequence[Any]) -> bool:
-    return any(map(_is_graph, arguments))
+@feature.wrap(f"{_LAYER}._set_jittable_templates", patch.always)
+def adapt_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Wraps `forward`, `propagate` and `edge_updater` in each class of layer, as PyG generates
+    them, so that they get a graph in the form that it was made from. So do the functions of
+    `torch_geometric.utils`, of pooling and of `to_hetero_with_bases` that take an `edge_index`, and
+    three methods of `Data` that read one."""
+    original(layer, *args, **kwargs)
+    _adapt(type(layer))
 
 
-def _has_typed_graph(arguments: Sequence[Any]) -> bool:
-    """Like `_has_graph`, but also in a dict by the type of edge."""
-    for argument in arguments:
-        if _has_graph([*argument.values()] if type(argument) is dict else [argument]):
-            return True
-    return False
+@feature.setup
+def _prepare() -> None:
+    global _loops
+    _loops = importlib.import_module(_LOOPS)
+    pyg_layers.prepare_views()
+    layers = importlib.import_module("torch_geometric.nn")
+    kinds = [layers.MessagePassing]
+    for kind in kinds:  # Layers that exist already will not come to `adapt_layer`.
+        kinds += kind.__subclasses__()
+    for kind in (*kinds, layers.DirGNNConv, layers.models.basic_gnn.BasicGNN):
+        _adapt(kind)
+    pyg_utils.wrap_all(feature)
+    typing = importlib.import_module("torch_geometric.typing")
+    if not typing.WITH_TORCH_SPARSE:
+        for name in ("fill_diag", "masked_select_nnz", "matmul", "mul", "set_diag", "sum"):
+            patch.supply(typing.torch_sparse, name, _filled_in(name, typing.torch_sparse))
+
+
+def _filled_in(name: str, placeholders: type) -> Any:
+    """In place of one of the functions that only raise, where torch-sparse is not installed."""
+    placeholder = getattr(placeholders, name)
+
+    def function(src: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(src, (Sparse, View)):
+            return placeholder(src, *args, **kwargs)
+        if name == "matmul":
+            return torch_sparse.matmul(src, *args, **kwargs)
+        return getattr(src, name)(*args, **kwargs)
+
+    function.__prepare_scriptable__ = lambda: placeholder  # type: ignore[attr-defined]
+    return staticmethod(function)
+
+
+def _has_tensor_graph(arguments: Sequence[Any]) -> bool:
+    return any(map(is_graph, arguments))
+
+
+def _on_list(original: Any, graph: Sparse, per_edge: Any, *args: Any, **kwargs: Any) -> Any:
+    """A function of ``(edge_index, edge_attr, ...)``, for a graph from an `EdgeIndex`."""
+    if per_edge is not None:
+        pyg_layers.check_order(original.__name__, graph, "edge_attr")
+    edges, values = edge_list(graph)
+    return original(edges, values if per_edge is None else per_edge, *args, **kwargs)
 
 
 def _refuse_edge_attr(name: str, edge_attr: Tensor | None) -> None:
@@ -109,60 +140,86 @@ def _refuse_edge_attr(name: str, edge_attr: Tensor | None) -> None:
 
 def _new_loops(graph: Sparse, fill_value: Any) -> Tensor:
     """PyG's own reading of `fill_value`: a number, a tensor or a reduction over each row."""
+    if isinstance(fill_value, str):
+        sources.require_distinct(graph, f"fill_value={fill_value!r}")
     indices = graph.indices() if isinstance(fill_value, str) else None
-    compute = importlib.import_module(_LOOPS).compute_loop_attr
-    return compute(indices, graph.values(), min(graph.sparse_sizes()), True, fill_value)  # type: ignore[no-any-return]
+    count = min(graph.size(0), graph.size(1))
+    return _loops.compute_loop_attr(indices, graph.values(), count, True, fill_value)  # type: ignore[no-any-return]
 
 
 @uncompiled
-@feature.wrap(f"{_LOOPS}:add_self_loops", _has_graph)
+@feature.wrap("torch_geometric.nn.conv.gcn_conv:gcn_norm", has_graph)
+def gcn_norm(
+    original: Any,
+    edge_index: Any,
+    edge_weight: Tensor | None = None,
+    num_nodes: int | None = None,
+    improved: bool = False,
+    add_self_loops: bool = True,
+    flow: str = "source_to_target",
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """Gives what it gives for the source of a graph: the matrix alone for a `SparseTensor`, and a
+    list of edges with weights for an `EdgeIndex`. Refuses weights that it would drop."""
+    graph, options = unviewed(edge_index), (improved, add_self_loops, flow, dtype)
+    if form_of(edge_index) == EDGE_INDEX:
+        return _on_list(original, graph, edge_weight, num_nodes or max(graph.shape[:2]), *options)
+    if edge_weight is not None:
+        raise beside("gcn_norm", "edge_weight")
+    result = pyg_layers.normalized(graph, improved, add_self_loops, dtype)
+    if graph is not edge_index:
+        return view_of(result)
+    return result if form_of(graph) else (result, None)
+
+
+@uncompiled
+@feature.wrap(f"{_LOOPS}:add_self_loops", _has_tensor_graph)
 def add_self_loops(
     original: Any,
     edge_index: Sparse,
     edge_attr: Tensor | None = None,
     fill_value: Any = None,
     num_nodes: Any = None,
-) -> tuple[Sparse, None]:
+) -> Any:
     """Gives a `Sparse`, whose pattern is built once, in place of a native CSR tensor."""
+    if form_of(edge_index) == EDGE_INDEX:
+        num_nodes = num_nodes or max(edge_index.shape[:2])
+        return _on_list(original, edge_index, edge_attr, fill_value, num_nodes)
     _refuse_edge_attr("add_self_loops", edge_attr)
-    loops, values = _new_loops(edge_index, fill_value), edge_index.values()
-    present = formats.diagonal(values, edge_index._pattern)
-    origins.compare(edge_index, "add_self_loops", lambda: _SECOND_LOOP if present.any() else None)
-    return edge_index.with_values(values).set_diag(present + loops), None
+    graph, loops = edge_index.with_values(edge_index.values()), _new_loops(edge_index, fill_value)
+    present = pyg_layers.loops_or(graph, torch.zeros_like(loops))
+    return graph.set_diag(present + loops), None
 
 
 @uncompiled
-@feature.wrap(f"{_LOOPS}:add_remaining_self_loops", _has_graph)
+@feature.wrap(f"{_LOOPS}:add_remaining_self_loops", _has_tensor_graph)
 def add_remaining_self_loops(
     original: Any,
     edge_index: Sparse,
     edge_attr: Tensor | None = None,
     fill_value: Any = None,
     num_nodes: Any = None,
-) -> tuple[Sparse, None]:
+) -> Any:
     """Takes a sparse tensor as a matrix, where PyG would read two of its rows as indices."""
+    if form_of(edge_index) == EDGE_INDEX:
+        num_nodes = num_nodes or max(edge_index.shape[:2])
+        return _on_list(original, edge_index, edge_attr, fill_value, num_nodes)
     _refuse_edge_attr("add_remaining_self_loops", edge_attr)
-    loops, values = _new_loops(edge_index, fill_value), edge_index.values()
-    rows, columns = edge_index._pattern.coordinates()
-    is_loop = rows == columns
-    kept = loops.index_put((rows[is_loop],), values[is_loop])
-    origins.compare(
-        edge_index, "add_remaining_self_loops", lambda: None if kept.equal(loops) else _KEPT_LOOP
-    )
-    return edge_index.with_values(values).set_diag(kept), None
+    graph = edge_index.with_values(edge_index.values())
+    return graph.set_diag(pyg_layers.loops_or(graph, _new_loops(graph, fill_value))), None
 
 
 @uncompiled
-@feature.wrap(f"{_LOOPS}:remove_self_loops", _has_graph)
-def remove_self_loops(
-    original: Any, edge_index: Sparse, edge_attr: Tensor | None = None
-) -> tuple[Sparse, None]:
+@feature.wrap(f"{_LOOPS}:remove_self_loops", _has_tensor_graph)
+def remove_self_loops(original: Any, edge_index: Sparse, edge_attr: Tensor | None = None) -> Any:
     """Gives a `Sparse`, whose pattern is built once, in place of a native CSR tensor."""
+    if form_of(edge_index) == EDGE_INDEX:
+        return _on_list(original, edge_index, edge_attr)
     _refuse_edge_attr("remove_self_loops", edge_attr)
     return edge_index.remove_diag(), None
 
 
-@feature.wrap("torch_geometric.utils.sparse:set_sparse_value", _has_graph)
+@feature.wrap("torch_geometric.utils.sparse:set_sparse_value", _has_tensor_graph)
 def set_sparse_value(original: Any, adj: Sparse, value: Tensor) -> Sparse:
     """Keeps the pattern, and with it the results of `gcn_norm` and of dropout on edges sparse."""
     return adj.with_values(value)
@@ -172,7 +229,7 @@ def set_sparse_value(original: Any, adj: Sparse, value: Tensor) -> Sparse:
 def cat(original: Any, tensors: Sequence[Tensor], dim: int | tuple[int, int]) -> Any:
     """Makes the matrix of a `Batch` a `Sparse`, through which gradients reach each graph."""
     parts = colocate(*tensors)
-    if dim not in (0, 1, (0, 1)) or not all(map(_is_graph, parts)):
+    if dim not in (0, 1, (0, 1)) or not all(map(is_graph, parts)):
         return original(tensors, dim)
     sizes = torch.tensor([part.sparse_sizes() for part in parts], device="cpu")
     is_joined = torch.tensor([dim != 1, dim != 0], device="cpu")
@@ -185,11 +242,23 @@ def cat(original: Any, tensors: Sequence[Tensor], dim: int | tuple[int, int]) ->
     refuse_history_in_worker(values, "`num_workers=0`")
     shape = (*(starts + sizes).amax(0).tolist(), *values.shape[1:])
     batch = wrap(*formats.from_entries(torch.cat(indices, dim=1), values, shape))
-    origins.inherit(batch, tensors)
-    return batch
+    graphs = [part for part in parts if form_of(part)]
+    if not graphs:
+        return batch
+    has_value = len(graphs) < len(parts) or any(part.requires_grad for part in parts)
+    batch = sources.inherit(batch, graphs[0], has_value=has_value)
+    sources.amend(
+        batch,
+        has_duplicates=any(map(sources.has_duplicates, graphs)),
+        is_reordered=any(part._source.is_reordered for part in graphs) or dim == 1,
+    )
+    # As in torch_sparse, a batch has values only if each of its graphs has.
+    are_bare = [sources.lacks_values(part) for part in graphs]
+    is_mixed = len(graphs) == len(parts) and any(are_bare) and not all(are_bare)
+    return batch.set_value(None) if is_mixed else batch
 
 
-@feature.wrap("torch_geometric.data.separate:_separate", _has_graph)
+@feature.wrap("torch_geometric.data.separate:_separate", _has_tensor_graph)
 def separate(
     original: Any,
     key: str,
@@ -226,7 +295,7 @@ class _WithoutAdjacency:
 
 
 def _has_store_of_graph(arguments: Sequence[Any]) -> bool:
-    return any(_is_graph(getattr(argument, "adj_t", None)) for argument in arguments)
+    return any(is_graph(getattr(argument, "adj_t", None)) for argument in arguments)
 
 
 @feature.wrap("torch_geometric.loader.utils:filter_edge_store_", _has_store_of_graph)
@@ -241,23 +310,29 @@ def filter_edge_store(
 ) -> None:
     """Gives the batches of `NeighborLoader` and its kin a sparse `adj_t`. PyG expects a
     `SparseTensor`."""
+    sources.require_distinct(store.adj_t, "NeighborLoader")
     original(_WithoutAdjacency(store), out_store, row, col, index, perm)
     values = store.adj_t.values()
     values = values.new_ones(len(row)) if index is None else values[index.to(values.device)]
     refuse_history_in_worker(values, "`filter_per_worker=False`")
     shape = (*out_store.size()[::-1], *values.shape[1:])
-    sample = wrap(*formats.from_entries(torch.stack([col, row]).to(values.device), values, shape))
-    if sample._pattern.nnz < len(row):
+    edges = torch.stack([col, row]).to(values.device)
+    sample = wrap(*formats.from_entries(edges, values, shape))
+    has_duplicates = sample._pattern.nnz < len(row)
+    if has_duplicates and form_of(store.adj_t) is None:
         raise unsupported(
             "NeighborLoader",
-            "drew an edge twice, but a sparse tensor holds each once",
-            "Sample with `replace=False`, or give the loader `adj_t.to_torch_sparse()`.",
+            "drew an edge twice, but a plain matrix holds each once",
+            "Sample with `replace=False`, or from a graph: "
+            "`Sparse.from_edge_index(W.indices(), W.values(), W.shape)`.",
         )
-    origins.inherit(sample, [store.adj_t])
-    out_store.adj_t = sample
+    # If the edges came sorted, then so is the batch's `edge_attr`.
+    is_in_order = bool((edges[0] * shape[1] + edges[1]).diff().ge(0).all())
+    sample = sources.inherit(sample, store.adj_t, is_copy=is_in_order)
+    out_store.adj_t = sources.amend(sample, has_duplicates=has_duplicates)
 
 
-@feature.wrap("torch_geometric.utils._trim_to_layer:trim_adj", _has_graph)
+@feature.wrap("torch_geometric.utils._trim_to_layer:trim_adj", _has_tensor_graph)
 def trim_adj(
     original: Any,
     edge_index: Sparse,
@@ -276,135 +351,49 @@ def trim_adj(
     return edge_index[:targets].clone().sparse_resize((rows, columns))  # type: ignore[attr-defined, no-any-return]
 
 
-@feature.wrap("torch_geometric.transforms.gcn_norm:GCNNorm.forward", _has_store_of_graph)
-def normalize_data(original: Any, transform: Any, data: Any) -> Any:
-    """Leaves a matrix in `adj_t`, and not the pair that `gcn_norm` returns for a tensor."""
+def _has_data_with_graphs(arguments: Sequence[Any]) -> bool:
+    stores = getattr(arguments[1], "edge_stores", ())
+    return any(is_graph(store.get(key)) for store in stores for key in ("adj_t", "edge_index"))
+
+
+@feature.wrap(
+    "torch_geometric.transforms.base_transform:BaseTransform.__call__", _has_data_with_graphs
+)
+def transform(original: Any, transform: Any, data: Any) -> Any:
+    """Has `GCNNorm` and the like take their branch for a `SparseTensor`, and leave a matrix in
+    `adj_t` where `gcn_norm` returns a pair. Refuses those that would skip or misread a graph."""
+    name = type(transform).__name__
+    for store in data.edge_stores:
+        pyg_utils.check_transform(name, store)
+    if name in ("FeaturePropagation", "GCNNorm") and form_of(getattr(data, "adj_t", None)):
+        data = copy.copy(data)
+        data.adj_t = view_of(data.adj_t)
     data = original(transform, data)
-    if isinstance(data.adj_t, tuple):
-        data.adj_t = data.adj_t[0]
+    if isinstance(found := getattr(data, "adj_t", None), (tuple, View)):
+        data.adj_t = unviewed(found[0] if isinstance(found, tuple) else found)
     return data
 
 
-@feature.wrap("torch_geometric.nn.conv.dir_gnn_conv:DirGNNConv._call_impl", _has_graph)
-@feature.wrap("torch_geometric.nn.conv.message_passing:MessagePassing._call_impl", _has_typed_graph)
-def call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Gives a list of edges to the layers that take every tensor for one, such as `MFConv`. Warns
-    where a former `SparseTensor` gives other numbers."""
-    args, kwargs = prepare(layer, args, kwargs)
-    return original(layer, *args, **kwargs)
+def _has_only_a_graph(arguments: Sequence[Any]) -> bool:
+    store = arguments[0]._mapping
+    return "edge_index" not in store and is_graph(store.get("adj", store.get("adj_t")))
 
 
-@uncompiled
-def prepare(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    """The arguments with which to call `layer`, among which is a sparse tensor."""
-    name = _defined_by(type(layer).forward)
-    if name in _REFUSED and not isinstance(args[0] if args else kwargs.get("x"), Sparse):
-        raise unsupported(name, "takes no sparse tensor as its graph", _REFUSED[name])
-    if hasattr(layer, "propagate"):
-        for argument in (*args[1:], *kwargs.values()):
-            for graph in argument.values() if type(argument) is dict else (argument,):
-                if isinstance(graph, Sparse) and origins.has_origin(graph):
-                    _compare(layer, graph, len(args) + len(kwargs) > 2)
-    if name == "ClusterGCNConv":  # It adds to self-loops, but never looks at their values.
-        return tuple(map(_without_origin, args)), {k: _without_origin(v) for k, v in kwargs.items()}
-    return _with_edge_list(layer, name, args, kwargs) if name in _NEED_EDGE_LIST else (args, kwargs)
+@feature.wrap("torch_geometric.data.storage:EdgeStorage.edge_index", _has_only_a_graph)
+def edge_index_of(original: Any, store: Any) -> Tensor:
+    """Lists the edges of `adj_t`, as PyG does those of a `SparseTensor`. Without it,
+    `to_homogeneous` drops them all, and `has_self_loops` fails."""
+    edges, _ = edge_list(store["adj" if "adj" in store else "adj_t"])
+    return edges.flip(0) if "adj" in store else edges
 
 
-def _defined_by(method: Any) -> str:
-    """The class of PyG that has this method; empty for anyone else's."""
-    is_of_pyg = str(getattr(method, "__module__", "")).startswith("torch_geometric.")
-    return str(method.__qualname__).partition(".")[0] if is_of_pyg else ""
-
-
-def _without_origin(value: Any) -> Any:
-    return wrap(value.values(), value._pattern) if origins.has_origin(value) else value
-
-
-def _with_edge_list(
-    layer: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Arguments:
-    call = inspect.signature(layer.forward).bind(*args, **kwargs)
-    graph, per_edge = call.arguments["edge_index"], _NEED_EDGE_LIST[name]
-    if not isinstance(graph, Sparse) or (per_edge == "edge_attr" and graph.dim() == 2):
-        return args, kwargs
-    if hasattr(layer, "propagate"):
-        layer._check_input(graph, None)
-    _check_nodes(layer, call.arguments["x"], graph)
-    call.arguments["edge_index"] = graph.indices().flip(0)
-    if per_edge == "edge_type" and origins.has_origin(graph) and not origins.lacks_values(graph):
-        call.arguments[per_edge] = None  # Beside a SparseTensor, PyG ignores the argument.
-    for argument, value in ((per_edge, graph.values()), ("size", graph.sparse_sizes()[::-1])):
-        if argument in call.signature.parameters and call.arguments.get(argument) is None:
-            call.arguments[argument] = value
-    return call.args, call.kwargs
-
-
-def _check_nodes(layer: Any, x: Any, graph: Sparse) -> None:
-    """A list of edges no longer says how many nodes there are."""
-    pair, dim = x if isinstance(x, tuple | list) else (x, x), getattr(layer, "node_dim", -2)
-    for features, count in zip(pair, graph.sparse_sizes()[::-1], strict=True):
-        if features is not None and features.dim() > 1 and features.size(dim) != count:
-            raise ValueError(
-                f"`{type(layer).__name__}` got features of shape {tuple(features.shape)} for an "
-                f"`adj_t` of shape {graph.sparse_sizes()}, which has a column for each source node "
-                "and a row for each target."
-            )
-
-
-def _compare(layer: Any, graph: Sparse, gets_more: bool) -> bool:
-    origins.compare(graph, type(layer).__name__, lambda: _difference(layer, graph, gets_more))
-    return True
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler: it runs this
-# once while it traces, on the real tensor, and so warns without breaking its graph.
-_compare._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _difference(layer: Any, graph: Sparse, gets_more: bool) -> str | None:
-    """How `layer` would have treated the ``SparseTensor`` that `graph` was made from."""
-    name, is_fused = _defined_by(type(layer).forward), layer.fuse and not layer.explain
-    has_value = not origins.lacks_values(graph)
-    if origins.has_duplicates(graph) and _counts_edges(layer, name, is_fused):
-        return origins.DUPLICATES
-    skips_weights = _defined_by(type(layer).message_and_aggregate) in _SKIP_WEIGHTS and is_fused
-    if (skips_weights or name == "PANConv") and has_value and not origins.is_all_ones(graph):
-        return (
-            "This layer ignores the values of a SparseTensor, and uses those of any other matrix "
-            f"as weights. `W.set_value(None)` drops them. {origins.WAY_OUT}"
-        )
-    plain = _without_origin(graph)
-    if name == "ClusterGCNConv":
-        if not origins.is_all_ones(plain.remove_diag() if layer.add_self_loops else plain):
-            return (
-                f"Degrees are sums of weights there, and numbers of edges here. {origins.WAY_OUT}"
-            )
-    if name == "PDNConv" and layer.normalize and layer.add_self_loops:
-        if plain.remove_diag().nnz() < plain.nnz():
-            return f"Self-loops that exist are replaced there, and kept here. {origins.WAY_OUT}"
-    # The `propagate` that PyG generates, where it can read a layer's source, treats both alike.
-    is_generic = _defined_by(layer.propagate) == "MessagePassing" and not is_fused
-    if is_generic and "edge_attr" in layer._user_args and has_value and not gets_more:
-        if graph.dim() == 2:
-            return f"The values are the `edge_attr` there; here only vectors are. {origins.WAY_OUT}"
-    if name == "LabelPropagation" and has_value:
-        return f"A SparseTensor with values is used as it is; this is normalized. {origins.WAY_OUT}"
-    return None
-
-
-def _counts_edges(layer: Any, name: str, is_fused: bool) -> bool:
-    """Whether two edges between the same nodes are other than one with the sum of their weights.
-
-    The product of a fused layer with a mean or an extreme warns by itself.
-    """
-    if name in _NEED_EDGE_LIST:
-        return _NEED_EDGE_LIST[name] != "edge_weight"
-    if is_fused:
-        return False
-    if "edge_weight" in layer._user_args:
-        return layer.aggr not in ("add", "sum")
-    return layer.aggr not in ("min", "max")
-
+_SAMPLER = "neighbor_sampler:NeighborSampler.__init__"
+feature.wrap(f"torch_geometric.sampler.{_SAMPLER}", pyg_samplers.has_matrices)(
+    pyg_samplers.construct_sampler
+)
+feature.wrap(f"torch_geometric.loader.{_SAMPLER}", pyg_samplers.has_matrix)(
+    pyg_samplers.construct_loader
+)
 
 # Not only at the first pattern: by then, programs have stored its functions where rebinding a name
 # does not reach.

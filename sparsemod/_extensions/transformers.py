@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sparsemod._extensions import peft
 from sparsemod._patches import patch
 from sparsemod._pruning import compact_state_dict
 from sparsemod._pruning.state_dicts import compacted, masked_weights
@@ -40,7 +41,13 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     options = call.arguments
     if "save_directory" not in options:
         raise feature.refusal("`save_pretrained` takes other arguments")
-    if options.get("distributed_checkpoint") or getattr(model, "_hf_peft_config_loaded", False):
+    folder = Path(options["save_directory"])
+    if getattr(model, "_hf_peft_config_loaded", False):  # It saves the adapter alone.
+        result = original(model, *args, **kwargs)
+        if _writes(model, options):
+            peft.note_base(folder, model)
+        return result
+    if options.get("distributed_checkpoint"):
         return original(model, *args, **kwargs)
     given = options.get("state_dict")
     state = compact_state_dict(model) if given is None else compacted(given, model)
@@ -52,12 +59,18 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     # The original format may split or permute weights, which their values alone cannot follow.
     options["save_original_format"] = False
     with _naming_the_loader(model.config), _in_place_of_earlier_shards(model, options):
-        return original(*call.args, **call.kwargs)
+        result = original(*call.args, **call.kwargs)
+    if not hasattr(model, "peft_config"):
+        vars(model)[peft.SAVED_IN] = str(folder.resolve())
+    return result
+
+
+def _writes(model: Any, options: dict[str, Any]) -> Any:
+    return getattr(model, "should_save_on_this_rank", bool)(options.get("is_main_process", True))
 
 
 def _in_place_of_earlier_shards(model: Any, options: dict[str, Any]) -> Any:
-    writes = getattr(model, "should_save_on_this_rank", bool)(options.get("is_main_process", True))
-    if not writes:
+    if not _writes(model, options):
         return contextlib.nullcontext()
     return _files.replacing_shards(Path(options["save_directory"]), options.get("variant"))
 

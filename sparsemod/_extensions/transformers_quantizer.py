@@ -26,6 +26,12 @@ class SparseConfig(QuantizationConfigMixin):
         self.quant_method = "sparsemod"  # type: ignore[assignment]
 
 
+# When it refuses another quantizer, transformers says "The model is quantized with" and this name.
+SparseConfig.__name__ = (
+    "sparse weights (to quantize them, open it, call `sparsemod.densify(model)` and save that)"
+)
+
+
 @register_quantizer("sparsemod")
 class SparseLoader(HfQuantizer):
     """Serves one call of ``from_pretrained``, and leaves a model like one from `sparsify`."""

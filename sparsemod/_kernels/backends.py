@@ -7,7 +7,7 @@ operators can be called directly, and a saved tensor can be swapped between forw
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Protocol
 
 import torch
@@ -15,25 +15,23 @@ from torch import Tensor, get_num_threads
 from torch._C import _dispatch_keys
 
 from sparsemod import _native
-from sparsemod._kernels import native, portable
+from sparsemod._kernels import native, portable, triton
+from sparsemod._kernels.choice import DENSE, FEW_TOKENS, SWEEP, way_for
 from sparsemod._kernels.extent import Extent, extent_of
 from sparsemod._kernels.long_rows import LONG, LongRows, long_rows
 from sparsemod._kernels.native import sweeps
-from sparsemod._kernels.portable import cusparse, dense, pairs
+from sparsemod._kernels.portable import cusparse, dense, pairs, panels
 from sparsemod._kernels.windows import VALUES, Operands, Windows, batch_in
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.caches import is_capturing, lasting
 from sparsemod._pattern.core import counts_cheaply
 from sparsemod._pattern.derived import resized
-from sparsemod._pattern.encodings import FEWEST_IN_BITMAP
 from sparsemod._pattern.indices import INTEGER_DTYPES
 from sparsemod._precision import HALF_DTYPES, accumulable, summed, widened
 
 _SUMMED_IN_FLOAT32 = (torch.float32, torch.complex64, *HALF_DTYPES)
 # PyTorch's routines add the terms of a dot product in turn, so more are taken in several runs.
 _MOST_TOKENS = 4 * LONG
-SWEEP, FEW_TOKENS, DENSE = "sweep", "few_tokens", "dense"
-_MOST_SCATTERED = 32  # Up to here at least, a transposed sweep needs no transposed pattern.
 _DTYPES = frozenset(
     (
         *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -75,15 +73,6 @@ class Backend(Protocol):
 class Sweeper(Backend, Protocol):
     """A backend that visits the stored entries alone, and so suits any numbers."""
 
-    def prepared_product(
-        self,
-        pattern: Pattern,
-        dtype: torch.dtype,
-        extent: Extent,
-        transpose: bool,
-        shape: list[int],
-    ) -> Callable[[Tensor, Tensor], Tensor]: ...
-
     def extremes(
         self,
         pattern: Pattern,
@@ -101,15 +90,15 @@ with lasting():  # Any other layout, device, wrapper or lazy negation has other 
 
 def _backend(pattern: Pattern, x: Tensor, way: str, times_zeros: Tensor | None) -> Backend:
     """`times_zeros` is the operand that absent entries would multiply, if there is one."""
-    if way is DENSE and (times_zeros is None or is_finite(times_zeros)):
-        if x.is_cuda:  # A capture that follows this step cannot go this way, nor build caches.
-            cusparse.build_caches(pattern)
+    if way is DENSE and (times_zeros is None or dense.mends(pattern, x) or is_finite(times_zeros)):
         return dense
     return _sweeper(pattern, x)
 
 
 def _sweeper(pattern: Pattern, x: Tensor) -> Sweeper:
-    return sweeps if native.covers(pattern, x) else portable
+    if native.covers(pattern, x):
+        return sweeps
+    return triton.segments if triton.covers(pattern, x) else portable
 
 
 def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bool) -> Tensor:
@@ -125,11 +114,13 @@ def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bo
     extent = extent_of(shape, dim)
     way = way_for(pattern, x, extent, transpose, False)
     if way is FEW_TOKENS:
-        return sweeps.few_tokens(pattern, values, x, extent, transpose, shape)
+        bitmaps = sweeps if native.covers(pattern, x) else triton.bitmaps
+        return _cast(bitmaps.few_tokens(pattern, values, x, extent, transpose, shape), x.dtype)
     backend = _backend(pattern, x, way, x)
-    long = _long_rows(pattern, backend, x.dtype, extent, transpose)
+    long = _long_rows(pattern, backend, x, extent, transpose)
     if long is None and _may_prepare(pattern, values, x, way):
-        multiply = _sweeper(pattern, x).prepared_product(pattern, x.dtype, extent, transpose, shape)
+        prepare = sweeps.prepared_product if backend is sweeps else portable.prepared_product
+        multiply = prepare(pattern, x.dtype, extent, transpose, shape)
         return pattern.keep_prepared(kind, multiply)(values, x)
     result = backend.product(pattern, values, x, extent, transpose, shape)
     if long is not None:
@@ -149,17 +140,19 @@ def _may_prepare(pattern: Pattern, values: Tensor, x: Tensor, way: str) -> bool:
     Checking and choosing cost more than a small product, so they are then done only once.
     """
     is_one_sweep = x.is_cpu and way is SWEEP and values.dtype is x.dtype
-    return is_one_sweep and sweeps.keeps_caches(pattern)
+    return is_one_sweep and sweeps.keeps_caches(pattern) and not triton.covers(pattern, x)
 
 
 def _long_rows(
-    pattern: Pattern, backend: Backend, dtype: torch.dtype, extent: Extent, transpose: bool
+    pattern: Pattern, backend: Backend, x: Tensor, extent: Extent, transpose: bool
 ) -> LongRows | None:
     """The rows that `backend` would add up too coarsely."""
-    adds_one_by_one = backend is portable or (backend is sweeps and extent != (1, 1))
-    return (
-        long_rows(pattern, transpose) if adds_one_by_one and dtype in _SUMMED_IN_FLOAT32 else None
-    )
+    if backend is portable:
+        adds_one_by_one = panels.routines_for(pattern, x, 1) is not cusparse
+    else:
+        adds_one_by_one = backend is sweeps and extent != (1, 1)
+    is_coarse = adds_one_by_one and x.dtype in _SUMMED_IN_FLOAT32
+    return long_rows(pattern, transpose) if is_coarse else None
 
 
 def _redo(long: LongRows, result: Tensor, values: Tensor, x: Tensor, dim: int) -> None:
@@ -220,7 +213,7 @@ def gradients(
         values, x = values.conj_physical(), x.conj_physical()
     way = way_for(pattern, x, extent, not transpose, True)
     backend = _backend(pattern, x, way, grad)
-    long = _long_rows(pattern, backend, dtype, extent, not transpose)
+    long = _long_rows(pattern, backend, x, extent, not transpose)
     is_one_pass = backend is sweeps and extent != (1, 1) and long is None
     if is_one_pass and _may_prepare(pattern, values, x, way):
         differentiate = sweeps.prepared_gradients(pattern, dtype, extent, transpose)
@@ -229,6 +222,13 @@ def gradients(
     if long is not None:
         _redo(long, grad_x, values, grad, dim)
     return _cast(grad_values, dtype), _cast(grad_x, dtype)
+
+
+def mean(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
+    """``A @ x`` with the mean for the sum, where Triton covers `x`, which is not empty."""
+    check_product(pattern, values, x, -2, False)
+    shape = resized(x.shape, -2, pattern.shape[0])
+    return triton.segments.mean(pattern, plain(values), plain(x), extent_of(shape, -2), shape)
 
 
 def extremes(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
@@ -277,32 +277,6 @@ def plain(tensor: Tensor, keeps_strides: bool = False) -> Tensor:
 
 def _cast(result: Tensor, dtype: torch.dtype) -> Tensor:
     return result if result.dtype is dtype else result.to(dtype)
-
-
-def way_for(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: bool) -> str:
-    """The quickest way to a product with `x`. With `dots`, the gradient of the values is wanted.
-
-    Each way has a cost in nanoseconds a position, for reading the matrix and then for each token,
-    measured with two threads in float32. Only their ratios matter.
-    """
-    if pattern.nnz < FEWEST_IN_BITMAP:
-        return SWEEP
-    density, tokens = pattern.nnz / math.prod(pattern.shape), extent[0] * extent[1]
-    if not sweeps.covers_bitmap(pattern, x):
-        least = 0.4 if native.covers(pattern, x) else 0.25
-        return DENSE if density >= least and tokens >= 64 and x.is_floating_point() else SWEEP
-    is_kept, products = dots or sweeps.keeps_caches(pattern), 2 if dots else 1
-    per_entry = 0.5 if is_kept else 1.2
-    if transpose and not (1 in extent and tokens <= _MOST_SCATTERED):
-        per_entry = 4.0 if is_kept else 10.0
-    costs = {
-        SWEEP: density * (per_entry + (0.044 if dots else 0.026) * tokens),
-        DENSE: products * (0.45 + 0.009 * tokens),
-    }
-    if not dots and 1 in extent:
-        # Without wide vectors, a bitmap is expanded lane by lane.
-        costs[FEW_TOKENS] = (0.04 + 0.015 * tokens) * (6 if _native.build == "generic" else 1)
-    return min(costs, key=costs.__getitem__)
 
 
 def is_finite(x: Tensor) -> bool:

@@ -25,6 +25,7 @@ from sparsemod._kernels.windows import (
     others,
 )
 from sparsemod._pattern import Pattern
+from sparsemod._pattern.caches import is_warm_up
 
 _SPARSEST_ON_ACCELERATOR = 0.01  # A guess, and the scratch is then at most 100 times the values.
 
@@ -58,10 +59,14 @@ def _convolve(weight: Pattern, fields: Any, given: Operands, roles: Sequence[int
 
 def _backend(weight: Pattern, windows: Windows, given: Operands, roles: Sequence[int]) -> Any:
     """The quickest way, unless it would lose digits, or multiply inf or NaN by zeros of its own."""
-    backend = _quickest(weight, windows, batch_in(given))
+    batch = batch_in(given)
+    is_spread = _spares_memory(weight, windows, batch, roles)
+    backend = dense if is_spread else _quickest(weight, windows, batch)
     if backend is shifts and shifts.has_long_rows(weight, windows, roles):
         return patches
     if backend is dense:
+        if is_warm_up(weight.device):
+            _rehearse(weight, windows, given, roles)
         times_zeros = [X] if Y in roles else [Y] if X in roles else []
     else:
         times_zeros = [VALUES, X] if backend is shifts and Y not in roles else []
@@ -69,8 +74,24 @@ def _backend(weight: Pattern, windows: Windows, given: Operands, roles: Sequence
     return backend if is_safe else patches
 
 
+def _rehearse(weight: Pattern, windows: Windows, given: Operands, roles: Sequence[int]) -> None:
+    """A capture cannot ask what is finite, so it takes patches. Nor can it build their caches,
+    load their kernels or start cuBLAS, so they run once before it.
+    """
+    batch = batch_in(given)
+    kind = "rehearsed", windows, len(batch), batch.dtype, *roles
+    weight.cached(kind, lambda: bool(patches.convolve(weight, windows, given, roles)))
+
+
+def _spares_memory(weight: Pattern, windows: Windows, batch: Tensor, roles: Sequence[int]) -> bool:
+    """Whether the other ways would keep a second, larger form of a full weight's pattern."""
+    if VALUES in roles or (windows.groups == 1 and Y in roles) or not batch.is_floating_point():
+        return False
+    return 4 * weight.nnz >= math.prod(weight.shape) and as_matrix(weight, 1).is_bitmap
+
+
 def _quickest(weight: Pattern, windows: Windows, batch: Tensor) -> Any:
-    """By costs in nanoseconds, as in `backends.way_for`."""
+    """By costs in nanoseconds, as in `choice.way_for`."""
     if not batch.is_floating_point():
         return patches
     (outputs, inputs), whole = weight.shape[:2], math.prod(weight.shape)

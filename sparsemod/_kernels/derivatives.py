@@ -38,6 +38,9 @@ class _Positions(NamedTuple):
     indices: Tensor
     shape: Sequence[int]
 
+    def as_arguments(self) -> tuple[Tensor, Sequence[int]]:
+        return self.indices, self.shape
+
 
 def product(pattern: Any, values: Tensor, x: Tensor, dim: int, transpose: bool) -> Tensor:
     """``op(A)`` applied along `dim` of `x`."""
@@ -180,7 +183,7 @@ class _Product(_Kernel):
 
     @staticmethod
     def operator(pattern: Any, values: Tensor, x: Tensor, dim: int, transpose: bool) -> Tensor:
-        return operators.product(values, pattern.indices, pattern.shape, x, dim, transpose)
+        return operators.product(values, *pattern.as_arguments(), x, dim, transpose)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -212,7 +215,7 @@ class _Sampled(_Kernel):
 
     @staticmethod
     def operator(pattern: Any, a: Tensor, b: Tensor, dim: int) -> Tensor:
-        return operators.sampled(pattern.indices, pattern.shape, a, b, dim)
+        return operators.sampled(*pattern.as_arguments(), a, b, dim)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -253,7 +256,7 @@ class _Convolution(_Kernel):
 
     @staticmethod
     def operator(weight: Any, *operands: Any) -> Tensor:
-        return operators.convolution(weight.indices, weight.shape, *operands)
+        return operators.convolution(*weight.as_arguments(), *operands)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -278,7 +281,7 @@ class _Extremes(_Kernel):
 
     @staticmethod
     def operator(pattern: Any, values: Tensor, x: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
-        return operators.extremes(values, pattern.indices, pattern.shape, x, largest)
+        return operators.extremes(values, *pattern.as_arguments(), x, largest)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -26,11 +26,8 @@ class LongRows(NamedTuple):
 
 
 def long_rows(pattern: Pattern, transpose: bool) -> LongRows | None:
-    """The long rows of the matrix or of its transpose, if there are any.
-
-    Accelerators share a row out among many threads, so no row is long there.
-    """
-    if min(pattern.nnz, pattern.shape[not transpose]) <= LONG or pattern.device.type != "cpu":
+    """The long rows of the matrix or of its transpose, if there are any."""
+    if min(pattern.nnz, pattern.shape[not transpose]) <= LONG:
         return None
     return pattern.cached(("long_rows", transpose), lambda: _find(pattern, transpose))
 
@@ -46,9 +43,8 @@ def _find(pattern: Pattern, transpose: bool) -> LongRows | None:
     entries = is_long[major].nonzero()[:, 0]
     entries = entries[major[entries].argsort(stable=True)]
     rows, owner, counts = major[entries].unique_consecutive(return_inverse=True, return_counts=True)
-    starts = (
-        torch.arange(len(entries), device="cpu") - (counts.cumsum(0) - counts)[owner]
-    ) % _PIECE == 0
+    ranks = torch.arange(len(entries), device=entries.device) - (counts.cumsum(0) - counts)[owner]
+    starts = ranks % _PIECE == 0
     indices = torch.stack([starts.cumsum(0) - 1, minor[entries]])
     pieces = Pattern(indices, (int(starts.sum()), pattern.shape[not transpose]))
     return LongRows(rows.long(), entries.to(index_dtype(pattern.nnz)), pieces, owner[starts])

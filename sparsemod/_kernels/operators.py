@@ -1,8 +1,7 @@
 """The kernels as ``torch.library`` operators, for compilers, tracers and tensor subclasses.
 
-An operator cannot take a `Pattern`, so it takes the indices and the shape, and finds the live
-pattern with its caches again. Indices that belong to none, as an exported program's do, are
-validated and get one. Their derivatives are registered in `derivatives`.
+Their `indices` and `shape` stand for a pattern; see Note [Patterns in graphs]. The derivatives of
+the products are registered in `derivatives`.
 """
 
 from collections.abc import Sequence
@@ -11,17 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from sparsemod._kernels import backends, convolutions
 from sparsemod._kernels.windows import Windows, new_results, others
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.caches import UNCAPTURABLE
-from sparsemod._pattern.core import compact
 from sparsemod._pattern.derived import resized, rows_at
+from sparsemod._pattern.packing import pattern_of, shape_and_nnz
 from sparsemod._precision import summed
-
-_checked = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 @torch.library.custom_op("sparsemod::product", mutates_args=(), tags=UNCAPTURABLE)
@@ -67,23 +63,7 @@ def live_pattern(indices: Tensor, shape: Sequence[int]) -> Pattern:
             "Forward-mode differentiation cannot pass through a traced or exported sparse "
             "product. Apply it to the original module, or use reverse mode."
         )
-    return _pattern_of(indices, shape)
-
-
-def _pattern_of(indices: Tensor, shape: Sequence[int]) -> Pattern:
-    """Their own pattern, or else one with a copy of them, kept until they are freed or written."""
-    state = tuple(shape), indices.data_ptr(), indices.shape, indices.stride()
-    # An inference tensor counts no writes.
-    version = None if indices.is_inference() else indices._version
-    known = _checked.get(indices)
-    if known and known[0] == (*state, version):
-        if version is not None or torch.equal(indices, known[1].indices):
-            return known[1]
-    pattern = Pattern.owning(indices, shape)
-    if pattern.indices.data_ptr() != indices.data_ptr():
-        pattern = compact(pattern.indices, shape)
-        _checked[indices] = (*state, version), pattern
-    return pattern
+    return pattern_of(indices, shape)
 
 
 @product.register_fake
@@ -95,7 +75,7 @@ def _fake_product(
 
 @sampled.register_fake
 def _fake_sampled(indices: Tensor, shape: Sequence[int], a: Tensor, b: Tensor, dim: int) -> Tensor:
-    return a.new_empty(indices.shape[1])
+    return a.new_empty(shape_and_nnz(indices, shape)[1])
 
 
 @extremes.register_fake
@@ -111,7 +91,7 @@ def _fake_convolution(
     indices: Tensor, shape: Sequence[int], first: Tensor, second: Tensor, wanted: int, *windows: Any
 ) -> Tensor:
     given = dict(zip(others(wanted), (first, second), strict=True))
-    return new_results(shape, indices.shape[1], Windows(*windows), given, [wanted])[wanted]
+    return new_results(*shape_and_nnz(indices, shape), Windows(*windows), given, [wanted])[wanted]
 
 
 def _find(
@@ -138,7 +118,7 @@ def rows(values: Tensor, indices: Tensor, shape: Sequence[int], index: Tensor) -
 @torch.library.custom_op("sparsemod::rows_backward", mutates_args=(), tags=UNCAPTURABLE)
 def _entries(table: Tensor, indices: Tensor, shape: Sequence[int], index: Tensor) -> Tensor:
     places, entries = _find(indices, shape, index)
-    return summed(table[places], entries, indices.shape[1])
+    return summed(table[places], entries, shape_and_nnz(indices, shape)[1])
 
 
 @rows.register_fake
@@ -148,7 +128,7 @@ def _fake_rows(values: Tensor, indices: Tensor, shape: Sequence[int], index: Ten
 
 @_entries.register_fake
 def _fake_entries(table: Tensor, indices: Tensor, shape: Sequence[int], index: Tensor) -> Tensor:
-    return table.new_empty(indices.shape[1])
+    return table.new_empty(shape_and_nnz(indices, shape)[1])
 
 
 def _differentiate(operator: Any, adjoint: Any) -> None:

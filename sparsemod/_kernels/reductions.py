@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsemod._kernels import derivatives, native
+from sparsemod._kernels import backends, derivatives, native, triton
 from sparsemod._kernels.long_rows import long_rows
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.encodings import FEWEST_IN_BITMAP
-from sparsemod._precision import HALF_DTYPES, accumulable, gathered, summed
+from sparsemod._precision import HALF_DTYPES, accumulable, gathered, summed, widened
 
 
 def reduce_matmul(pattern: Pattern, values: Tensor, x: Tensor, reduce: str) -> Tensor:
@@ -27,18 +29,50 @@ def reduce_matmul(pattern: Pattern, values: Tensor, x: Tensor, reduce: str) -> T
 
 
 def _mean(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
+    if (
+        derivatives.is_unobserved(values, x)
+        and pattern.nnz
+        and x.numel()
+        and triton.covers(pattern, x)
+    ):
+        return _Mean.apply(pattern, values, x)  # type: ignore[no-any-return]
     dtype = x.dtype
     is_integer = not (dtype.is_floating_point or dtype.is_complex)
     if is_integer or dtype in HALF_DTYPES:  # The sum may overflow where the mean does not.
         wide = torch.int64 if is_integer else torch.float32
         values, x = derivatives.converted(values, wide), derivatives.converted(x, wide)
-    if derivatives.is_traced(values, x):
+    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing():
         counts = _counts(pattern)
     else:
         counts = pattern.cached("counts", lambda: _counts(pattern))
     total = derivatives.product(pattern, values, x, -2, False)
     counts = counts.to(total.dtype)  # Dividing by another type is not vectorised.
     return total.div_(counts, rounding_mode="trunc" if is_integer else None).to(dtype)
+
+
+class _Mean(torch.autograd.Function):
+    """The mean in one kernel, which divides before it rounds, and so reads half precision."""
+
+    @staticmethod
+    def forward(ctx: Any, pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
+        ctx.pattern = pattern
+        ctx.save_for_backward(
+            values if x.requires_grad else None, x if values.requires_grad else None
+        )
+        return backends.mean(pattern, values, x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        pattern, (values, x) = ctx.pattern, ctx.saved_tensors
+        if grad.dtype is torch.float16:  # A share of it might be too small for that.
+            grad = widened(grad)
+        shares = (grad / pattern.cached("counts", lambda: _counts(pattern))).to(grad.dtype)
+        grad_values = grad_x = None
+        if x is not None:
+            grad_values = derivatives.sampled(pattern, shares, x.to(shares.dtype), -2)
+        if values is not None:
+            grad_x = derivatives.product(pattern, values.to(shares.dtype), shares, -2, True)
+        return None, grad_values, grad_x
 
 
 def _counts(pattern: Pattern) -> Tensor:
@@ -70,7 +104,7 @@ def _is_long(pattern: Pattern, x: Tensor) -> bool:
     """Whether an element of `x` may win so many rows that its dtype could not sum its gradient."""
     if x.dtype in HALF_DTYPES or derivatives.is_traced(x, x):
         return True
-    return long_rows(pattern, transpose=True) is not None
+    return not x.is_cpu or long_rows(pattern, transpose=True) is not None
 
 
 def line_sums(pattern: Pattern, values: Tensor, dim: int) -> Tensor:

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from sparsemod._pattern import Pattern
-from sparsemod._pattern.core import compact
+from sparsemod._pattern.core import compact, from_rows
+from sparsemod._pattern.encodings import matrix_shape
 
 VALUES, X, Y = range(3)
 Operands = dict[int, Tensor]  # By these roles.
@@ -92,11 +93,13 @@ def as_matrix(weight: Pattern, groups: int) -> Pattern:
     """The same entries in the same order, with a column for each tap of each channel of x."""
 
     def build() -> Pattern:
+        shape = weight.shape[0], groups * math.prod(weight.shape[1:])
+        if weight.compact_form is not None and matrix_shape(weight.shape) == shape:
+            return from_rows(weight.compact_form, shape, weight.nnz)
         rows, *rest = weight.coordinates().long()
         columns = rows // (weight.shape[0] // groups)
         for index, size in zip(rest, weight.shape[1:], strict=True):
             columns = columns * size + index
-        shape = weight.shape[0], groups * math.prod(weight.shape[1:])
         return compact(torch.stack([rows, columns]), shape)
 
     return weight.cached(("as_matrix", groups), build)

@@ -1,13 +1,14 @@
 """The C++ library in ``csrc``: which build is loaded, and how to call it.
 
 Arguments are the 64-bit words of its structures, with 0 for a null pointer. It runs on the threads
-of the OpenMP runtime that PyTorch has loaded, whichever that is.
+of the OpenMP runtime that PyTorch has loaded, whichever that is, or on one if none is found.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
+import platform
 import struct
 from collections.abc import Callable
 from itertools import product
@@ -20,11 +21,17 @@ _BUILDS = ("avx512", "avx2", "generic")  # A processor that runs one runs those 
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
-_FOR_PATTERNS = ("sort", "decode", "transpose", "product_pattern")
+_FOR_PATTERNS = ("sort", "decode", "transpose", "product_pattern", "draw", "walk")
 _FOR_VALUES = (
     *("matmul", "matvec", "vecmat", "scatter", "scatter_suits", "extremes"),
     *("few_tokens", "to_dense_rows", "from_dense_rows", "sparse_product", "sweep_runs"),
 )
+
+#: For the name and the dtype of each kernel, its name in the library.
+SYMBOLS: dict[tuple[str, torch.dtype | None], str] = {
+    (name, dtype): f"sparsemod_{name}" + str(dtype or "").replace("torch.", "_")
+    for name, dtype in [*product(_FOR_PATTERNS, [None]), *product(_FOR_VALUES, DTYPES)]
+}
 
 #: By name and dtype. Each takes an array of 64-bit words, and returns whether memory sufficed.
 Library = dict[tuple[str, torch.dtype | None], Callable[[bytes], bool]]
@@ -34,6 +41,8 @@ _SOFT_PAUSE = 1
 
 def runnable() -> tuple[str, ...]:
     """The builds that this processor can run, best first, as PyTorch judges it."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return ("neon",)
     capability = torch.backends.cpu.get_cpu_capability().lower()
     return _BUILDS[_BUILDS.index(capability) if capability in _BUILDS else -1 :]
 
@@ -43,14 +52,11 @@ def load(build: str) -> Library | None:
 
 
 def open_library(path: Path) -> Library | None:
-    if _launch is None:
-        return None
     library: Library = {}
     try:
         handle = ctypes.CDLL(str(path))
-        for name, dtype in [*product(_FOR_PATTERNS, [None]), *product(_FOR_VALUES, DTYPES)]:
-            suffix = str(dtype).replace("torch.", "_") if dtype else ""
-            function = library[name, dtype] = getattr(handle, f"sparsemod_{name}{suffix}")
+        for kernel, symbol in SYMBOLS.items():
+            function = library[kernel] = getattr(handle, symbol)
             function.restype = ctypes.c_bool
     except (OSError, AttributeError):  # Not built, or for another system, or from other sources.
         return None
@@ -94,7 +100,7 @@ def guard_forks() -> None:
         os.register_at_fork(before=_retire_idle_threads)
 
 
-#: "avx512", "avx2" or "generic"; "portable" if there is no library, or it is turned off.
+#: "avx512", "avx2", "neon" or "generic"; "portable" if there is no library, or it is turned off.
 build, library = load_best()
 
 #: For each number of words, the function that makes an argument of them.
@@ -102,7 +108,8 @@ PACKERS = [struct.Struct(f"{count}q").pack for count in range(32)]
 
 
 def pool() -> tuple[int, int]:
-    return _launch or 0, torch.get_num_threads()
+    """How the kernels start their threads, and how many."""
+    return (_launch, torch.get_num_threads()) if _launch else (0, 1)
 
 
 def call(name: str, dtype: torch.dtype | None, *words: int) -> None:

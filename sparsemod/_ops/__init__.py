@@ -2,11 +2,13 @@
 
 from sparsemod._ops import (  # noqa: F401
     arithmetic,
+    attention,
     autograd,
     convolution,
     decompositions,
     einsum,
     elementwise,
+    graphs,
     indexing,
     inplace,
     matmul,

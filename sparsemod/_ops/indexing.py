@@ -314,7 +314,7 @@ def embedding(
     values, pattern = parts_on(weight, input.device)
     if torch.compiler.is_compiling() and not scale_grad_by_freq:
         rows = input.reshape(-1)
-        table = operators.rows(values, pattern.indices, pattern.shape, rows)
+        table = operators.rows(values, *pattern.as_arguments(), rows)
         if padding_idx is not None:
             is_padding = rows == padding_idx % pattern.shape[0]
             table = torch.where(is_padding[:, None], table.detach(), table)

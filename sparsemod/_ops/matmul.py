@@ -26,9 +26,16 @@ from sparsemod._ops.operands import (
     shape_of,
     unrounded,
 )
+from sparsemod._pattern import axes
 from sparsemod._pattern.derived import TracedTranspose, resized
+from sparsemod._pattern.encodings import BITMAP, FEWEST_IN_BITMAP
 from sparsemod._pattern.products import product_pattern
-from sparsemod._precision import as_autocast, in_one_dtype, widened, without_autocast
+from sparsemod._precision import (
+    as_autocast,
+    in_one_dtype,
+    widened,
+    without_autocast,
+)
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import functions_named, implements
 from sparsemod._tensor.sparse import describe, is_plain, require_matrix, wrap
@@ -66,7 +73,8 @@ def _with_dense(
         require_matrix(pattern, name)
     if not (values.is_cpu and x.is_cpu) and values.device != x.device:
         values, pattern = parts_on(sparse, x.device)
-    if values.dtype is not x.dtype or x.dtype is torch.bool or torch._C._is_any_autocast_enabled():
+    may_cast = torch._C._is_any_autocast_enabled() or x.is_mps  # A quicker `is_any_autocast`.
+    if may_cast or values.dtype is not x.dtype or x.dtype is torch.bool:
         values, x = in_one_dtype(name, values, x)
     if is_unrounded:
         x = unrounded(x)
@@ -125,7 +133,30 @@ def _product(name: str, left: Tensor, right: Tensor, is_unrounded: bool = False)
         with without_autocast(right):
             return left.with_values(torch.matmul(vectors, right))
     labels = _matmul_labels(name, left, right)
+    if _goes_by_item(left, right) or _goes_by_item(right, left):
+        pairs = zip(_items(left), _items(right), strict=True)
+        return torch.stack([_product(name, *pair, is_unrounded) for pair in pairs])
     return contract(partial(_product, name, is_unrounded=is_unrounded), left, right, *labels)
+
+
+def _goes_by_item(stack: Tensor, x: Tensor) -> bool:
+    """Whether `stack` has large, full matrices, as experts are, and `x` an operand for each.
+
+    On the diagonal of one matrix, they would lose their bitmap and the kernels that read it.
+    """
+    if not (isinstance(stack, Sparse) and is_plain(x) and stack.dim() == x.dim() == 3):
+        return False
+    pattern, count = stack._pattern, x.shape[0]
+    is_bitmap = pattern.compact_form is not None and pattern.compact_form.column_bytes == BITMAP
+    return is_bitmap and 0 < pattern.shape[0] == count and pattern.nnz >= count * FEWEST_IN_BITMAP
+
+
+def _items(batch: Tensor) -> Sequence[Tensor]:
+    if not isinstance(batch, Sparse):
+        return batch.unbind()
+    values, pattern = batch.values(), batch._pattern
+    patterns = [axes.item(pattern, index)[0] for index in range(pattern.shape[0])]
+    return list(map(wrap, values.split([each.nnz for each in patterns]), patterns))
 
 
 def _matmul_labels(name: str, left: Tensor, right: Tensor) -> tuple[Labels, Labels, Labels]:

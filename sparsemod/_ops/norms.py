@@ -14,6 +14,7 @@ from sparsemod._errors import name_of, unsupported
 from sparsemod._kernels.long_rows import LONG
 from sparsemod._ops.broadcasting import has_dense_peer, on_entries
 from sparsemod._ops.operands import (
+    as_cast_for,
     cast_like,
     colocate,
     densified,
@@ -78,7 +79,8 @@ def _whole_norm(values: Tensor, ord: float) -> Any:
 
 @implements_unary(F.normalize)
 def normalize(input: Sparse, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Sparse:
-    values, pattern = _floating(input, None), input._pattern
+    values = as_cast_for(partial(F.normalize, dim=0), _floating(input, None))
+    pattern = input._pattern
     has_few_lines = pattern.is_matrix and max(pattern.shape) <= pattern.nnz
     groups, wide = Groups("normalize", pattern, dim, is_sparse=not has_few_lines), widened(values)
     lengths = groups.spread(_norms(groups, wide, p).clamp_min(eps), wide)

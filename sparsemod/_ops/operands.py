@@ -27,7 +27,13 @@ from sparsemod._pattern import Pattern, formats
 from sparsemod._pattern.caches import lasting
 from sparsemod._pattern.core import compact
 from sparsemod._pattern.derived import union
-from sparsemod._precision import HALF_DTYPES, gathered, is_autocast, without_autocast
+from sparsemod._precision import (
+    HALF_DTYPES,
+    gathered,
+    is_any_autocast,
+    is_autocast,
+    without_autocast,
+)
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.sparse import is_plain, require_matrix, wrap
 
@@ -232,7 +238,7 @@ def cast_like(
     Which functions it lowers or widens depends on the device and on the version, and for some also
     on what they contract. So `dense` is asked, with operands that have no elements.
     """
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast():
         return ours(*operands)
     # A sparse operand moves to the device of a dense one.
     placed = next((each for each in operands if not hasattr(each, "_pattern")), operands[0])
@@ -243,6 +249,11 @@ def cast_like(
         if dtype is None or not dtype.is_floating_point:
             return ours(*operands)
         return ours(*[each.to(dtype) if each.is_floating_point() else each for each in operands])
+
+
+def as_cast_for(dense: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """`values` in the dtype that autocast gives to ``dense(values)``."""
+    return cast_like(dense, lambda cast: cast, values)
 
 
 def _result_dtype(

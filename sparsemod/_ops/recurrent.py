@@ -15,7 +15,7 @@ from sparsemod._errors import unsupported
 from sparsemod._kernels.backends import is_finite
 from sparsemod._kernels.derivatives import is_unobserved
 from sparsemod._ops.operands import densified
-from sparsemod._precision import HALF_DTYPES, is_autocast
+from sparsemod._precision import HALF_DTYPES, is_any_autocast, is_autocast
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import (
     as_values,
@@ -156,7 +156,7 @@ class _Layer(NamedTuple):
     def suits_dense_kernel(self, operands: Sequence[Tensor]) -> bool:
         """Whether a small layer would spend longer in Python than on its zeros, in nanoseconds."""
         x, _, params = self.parts(operands)
-        if not is_unobserved(x, as_values(params[0])) or torch._C._is_any_autocast_enabled():
+        if not is_unobserved(x, as_values(params[0])) or is_any_autocast():
             return False
         if not all(each.is_cpu and each.dtype is x.dtype for each in operands):
             return False

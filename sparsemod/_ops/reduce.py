@@ -15,6 +15,7 @@ from sparsemod._kernels.reductions import line_sums, spread
 from sparsemod._ops.operands import cast_like, wrap_dim, wrap_dims
 from sparsemod._pattern import Pattern, axes
 from sparsemod._pattern.derived import coalesce
+from sparsemod._pattern.indices import index_dtype
 from sparsemod._precision import (
     HALF_DTYPES,
     accumulable,
@@ -113,6 +114,9 @@ class Groups:
     def sum(self, values: Tensor) -> Tensor:
         if self.is_whole:
             return values.sum().reshape(1)
+        if values.dtype is torch.bool:  # MPS cannot scatter int64.
+            counts = values.flatten().to(index_dtype(values.numel()))
+            return summed(counts, self.index(values), self.count).long()
         if not (values.is_floating_point() or values.is_complex()):
             values = values.long()
         if self._are_lines:
@@ -142,7 +146,7 @@ class Groups:
                 f"the shape {tuple(self.pattern.shape)}."
             )
         stored = self.stored_extreme(values, reduction)
-        present = self.sum(torch.ones_like(values, dtype=torch.int64))
+        present = self.sum(torch.ones_like(values, dtype=torch.bool))
         has_absent = present < min(self.size, values.numel() + 1)
         loses = (present == 0) | (has_absent & (stored < 0 if reduction == "amax" else stored > 0))
         result = stored.masked_fill(loses, 0)
@@ -301,8 +305,8 @@ def _first_extreme(groups: Groups, values: Tensor, reduction: str) -> tuple[Tens
     extreme = groups.extreme(values.detach(), reduction)
     index, places = groups.index(values), groups.places()
     reaches = ((values == extreme.index_select(0, index)) | values.isnan()).nonzero()[:, 0]
-    first = torch.full_like(extreme, groups.size, dtype=torch.int64)
-    first.scatter_reduce_(0, index[reaches], places[reaches], "amin")
+    first = torch.full_like(extreme, groups.size, dtype=index_dtype(groups.size))
+    first.scatter_reduce_(0, index[reaches], places[reaches].to(first.dtype), "amin")
     first_gap = groups.gaps(index, places, 1)[:, 0]
     first = torch.where(extreme == 0, torch.minimum(first, first_gap), first)
     wins = reaches[places[reaches] == first[index[reaches]]]
@@ -332,7 +336,7 @@ def topk(input: Sparse, k: int, dim: int = -1, largest: bool = True, sorted: boo
     order = order[index[order].argsort(stable=True)]
     # The absent zeros of a group rank between the entries that lose to zero and the others.
     loses = values < 0 if largest else ~(values <= 0)
-    absent = groups.size - groups.sum(torch.ones_like(index))
+    absent = groups.size - groups.sum(torch.ones_like(index, dtype=torch.bool))
     ranks = groups.ranks(index, order) + loses * absent[index]
     is_taken = ranks < k
     slots = index[is_taken], ranks[is_taken]

@@ -50,7 +50,15 @@ def _permuted(input: Sparse, dims: list[int]) -> Tensor:
     return mark_read_only(wrap(*broadcasting.permuted(input.values(), input._pattern, dims)))
 
 
-@implements_unary(*functions_named("t"), getter("T"))
+@implements_unary(*functions_named("t"))
+def t(input: Sparse) -> Tensor:
+    """As in torch_sparse, a vector in each entry stays with it."""
+    if input._pattern.sparse_dim == 2 < len(input._pattern.shape):
+        return transpose(input, 0, 1)
+    return transposed(input)
+
+
+@implements_unary(getter("T"))
 def transposed(input: Sparse) -> Tensor:
     if len(input._pattern.shape) == 1:
         return input

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsemod import _kernels
 from sparsemod._errors import unsupported
-from sparsemod._ops.operands import wrap_dim
+from sparsemod._ops.operands import as_cast_for, wrap_dim
 from sparsemod._ops.reduce import Groups
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.axes import incidence, without_vectors
@@ -27,7 +27,7 @@ Statistic = Callable[[Tensor], Tensor]
 
 def _normalize(input: Sparse, dim: int, dtype: torch.dtype | None, log: bool) -> Sparse:
     values, pattern = input.values(), input._pattern
-    values = values if dtype is None else values.to(dtype)
+    values = values.to(dtype) if dtype else as_cast_for(partial(torch.softmax, dim=0), values)
     if not values.is_floating_point():
         raise RuntimeError(f"`softmax` needs floating values, not {values.dtype}. Pass `dtype`.")
     dim = wrap_dim(dim, len(pattern.shape))

@@ -8,6 +8,7 @@ from sparsemod._patches import (  # noqa: F401
     custom_functions,
     data_parallel,
     export,
+    flop_counter,
     func_transforms,
     gradcheck,
     optimizers,

@@ -179,7 +179,8 @@ def keep_as_input(original: Callable[..., Any], builder: Any, value: Tensor) -> 
         raise unsupported("torch.export", "cannot compile code with a sparse tensor", way_out)
     names = ("prepare_freezing", "install_free_tensors")
     if isinstance(value, Sparse) and "_pattern" in vars(value) and value._pattern.is_known:
-        value._pattern.indices  # noqa: B018  A graph takes them, and cannot trace their decoding.
+        value._pattern.packed  # noqa: B018  A graph takes it, and cannot trace its making.
+        value.has_value()  # Traced code cannot look whether a graph still has its ones.
     if STATIC_ADDRESS in vars(value):
         vars(value)[STATIC_ADDRESS] = "unguarded"
     with (
@@ -225,7 +226,7 @@ def size_by_symbol(
     context = original(tensor, tx, source, *args, **kwargs)
     sizes = list(context.dynamic_sizes)
     if not isinstance(tensor, Sparse):
-        sizes[1] = DimDynamic.DYNAMIC
+        sizes[-1] = DimDynamic.DYNAMIC
     elif getattr(source, "member", None) != "_base":
         builder = VariableBuilder(tx, AttrSource(AttrSource(source, "_pattern"), "nnz"))
         nnz: Any = builder.wrap_symint(tensor._pattern.nnz, DimDynamic.DYNAMIC)

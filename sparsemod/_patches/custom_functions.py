@@ -21,6 +21,7 @@ from sparsemod._tensor import Sparse
 from sparsemod._tensor.changes import RECOMPUTING, clock
 from sparsemod._tensor.handlers import instances
 from sparsemod._tensor.sparse import describe, is_plain, note_in_graph, pattern_at, wrap
+from sparsemod._torch_sparse.sources import Source
 
 _CONTEXT = "torch.autograd.function:BackwardCFunction"
 _FRAME = "torch.utils.checkpoint:_CheckpointFrame"
@@ -116,14 +117,19 @@ def hook_with_matrices(original: Callable[..., Any], hooks: Any, add: Any, tenso
     return original(hooks, add, tensors)
 
 
-def _patterns(values: Sequence[Any]) -> dict[int, Pattern]:
-    return {at: value._pattern for at, value in enumerate(values) if isinstance(value, Sparse)}
+# By the place of each sparse tensor, what its values lack: its pattern, and a graph's source.
+Patterns = dict[int, tuple[Pattern, Source | None]]
 
 
-def _restored(values: Sequence[Any], patterns: dict[int, Pattern]) -> tuple[Any, ...]:
+def _patterns(values: Sequence[Any]) -> Patterns:
+    found = ((at, value) for at, value in enumerate(values) if isinstance(value, Sparse))
+    return {at: (value._pattern, value._source) for at, value in found}
+
+
+def _restored(values: Sequence[Any], patterns: Patterns) -> tuple[Any, ...]:
     """A saved-tensor hook may give back the values in place of a sparse tensor."""
     restored = list(values)
-    for at, pattern in patterns.items():
+    for at, (pattern, source) in patterns.items():
         value = restored[at]
         if isinstance(value, Sparse):
             continue
@@ -134,10 +140,11 @@ def _restored(values: Sequence[Any], patterns: dict[int, Pattern]) -> tuple[Any,
             )
         with torch.enable_grad():
             restored[at] = wrap(value, pattern.to(value.device))
+        restored[at]._source = source
     return tuple(restored)
 
 
-def _recomputing(function: Callable[..., Any], patterns: dict[int, Pattern]) -> Callable[..., Any]:
+def _recomputing(function: Callable[..., Any], patterns: Patterns) -> Callable[..., Any]:
     """`function`, in which a tensor refuses to be read if its pattern changes from now on."""
     moment = clock.now
 

@@ -19,6 +19,7 @@ from sparsemod._state.modules import unregistered
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import contains_sparse, instances
 from sparsemod._tensor.sparse import describe, wrap
+from sparsemod._torch_sparse import sources
 
 _PARALLEL = "torch.nn.parallel"
 
@@ -73,7 +74,7 @@ def _received(values: Tensor, source: Sparse) -> Sparse:
     pattern = source._pattern
     if not math.prod(pattern.values_shape):
         values = values[:0].reshape(pattern.values_shape)
-    return wrap(values, pattern.replica(values.device))
+    return sources.inherit(wrap(values, pattern.replica(values.device)), source, is_copy=True)
 
 
 def _unreplicated(model: nn.Module) -> list[str]:

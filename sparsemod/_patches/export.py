@@ -1,8 +1,9 @@
-"""``torch.export``, whose programs hold values under their own names and indices as constants."""
+"""``torch.export``, whose programs hold values under their own names and patterns as constants."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,12 +12,34 @@ from torch import Tensor, nn
 
 from sparsemod._errors import unsupported
 from sparsemod._patches import patch
+from sparsemod._pattern.caches import UNCAPTURABLE
+from sparsemod._pattern.indices import INTEGER_DTYPES
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import instances
 from sparsemod._tensor.sparse import describe
 from sparsemod._tensor.tracing import stand_in
+from sparsemod._torch_sparse import sources
 
 feature = patch.Feature("torch.export", "torch.export._trace", ["torch.export:export"])
+
+
+def _alias(operator: Any) -> Any:
+    """An operator of ours that is `operator` to all but the ONNX exporter."""
+    name, schema = operator.overloadpacket.__name__, str(operator._schema)
+    torch.library.define(f"sparsemod::{name}", schema[schema.index("(") :], tags=UNCAPTURABLE)
+    torch.library.impl(f"sparsemod::{name}", "CompositeImplicitAutograd", operator)
+    return getattr(torch.ops.sparsemod, name).default
+
+
+# Graph libraries apply these to row pointers. The ONNX exporter makes a table of nodes x edges of
+# the first, and refuses the second. By another name, they get translations that spare dense models.
+_ALIASES = {
+    operator: _alias(operator)
+    for operator in (
+        torch.ops.aten.repeat_interleave.self_Tensor,
+        torch.ops.aten.segment_reduce.default,
+    )
+}
 
 
 class _Slot(NamedTuple):
@@ -51,12 +74,21 @@ def export_values(original: Callable[..., Any], mod: nn.Module, *args: Any, **kw
         problem = f"runs a {type(mod).__name__} without its hooks, and would see the values alone"
         raise unsupported("torch.export", problem, "Put it into an `nn.Sequential`.")
     for name, constant in program.constants.items():
-        if isinstance(constant, Tensor) and constant.dtype in (torch.int32, torch.int64):
+        if isinstance(constant, Tensor) and constant.dtype in INTEGER_DTYPES:
             program.constants[name] = constant.clone()  # Kernels trust a pattern's own tensors.
+    _use_aliases(program)
     return program
 
 
+def _use_aliases(program: Any) -> None:
+    for node in program.graph.nodes:
+        if node.target in _ALIASES:
+            node.target = _ALIASES[node.target]
+    program.graph_module.recompile()
+
+
 def _values_of(slot: _Slot) -> Tensor:
+    slot.tensor.has_value()  # A graph looks whether it has its ones while they can be read.
     values = slot.tensor.values().detach()
     if isinstance(slot.tensor, nn.Parameter):
         return nn.Parameter(values, slot.tensor.requires_grad)
@@ -64,7 +96,9 @@ def _values_of(slot: _Slot) -> Tensor:
 
 
 def _matrix_of(slot: _Slot) -> Tensor:
-    return stand_in(Sparse, slot.table[slot.name], slot.tensor._pattern)
+    matrix = stand_in(Sparse, slot.table[slot.name], slot.tensor._pattern)
+    matrix._was_written = slot.tensor._was_written
+    return sources.inherit(matrix, slot.tensor, is_copy=True)
 
 
 @contextlib.contextmanager
@@ -101,3 +135,13 @@ def _presenting(model: nn.Module, slots: list[_Slot]) -> Iterator[list[contextli
         model.register_forward_hook(leave, always_call=True),
     ):
         yield calls
+
+
+def _register_translations() -> None:
+    # Dense models must export with any version. Without these, the exporter refuses our operators.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("sparsemod._patches.onnx")
+
+
+# It cannot wait for the first pattern: a program that was loaded from a file needs none.
+patch.after_import("onnxscript.function_libs.torch_lib.ops", _register_translations)

@@ -16,6 +16,7 @@ from sparsemod._state.modules import has_sparse, own_sparse
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import contains_sparse
 from sparsemod._tensor.sparse import as_gradient, describe, is_plain, relabel, wrap
+from sparsemod._torch_sparse import sources
 from sparsemod.serialization import _format1
 
 _TRANSFORMS, _VMAP = "torch._functorch.eager_transforms", "torch._functorch.vmap"
@@ -47,7 +48,7 @@ def _sparse_leaves(values: Any) -> list[Sparse]:
 def wrap_for_grad(original: Callable[..., Any], value: Sparse, level: int) -> Sparse:
     """Keeps the pattern on an argument of `grad` and `vjp`."""
     rewrap = wrap if torch.compiler.is_dynamo_compiling() else relabel
-    return rewrap(original(value, level), value._pattern)
+    return sources.inherit(rewrap(original(value, level), value._pattern), value, is_copy=True)
 
 
 @feature.wrap(f"{_TRANSFORMS}:_unwrap_for_grad")
@@ -108,12 +109,19 @@ def functional_call(
     return result
 
 
+def _in_place_of(live: Sparse, given: Sparse) -> Sparse:
+    given = sources.succeed(given, live)
+    return sources.amend(given, has_value=True) if live.requires_grad else given
+
+
 def _joined(tensors: dict[str, Tensor], key: str, live: Sparse) -> Tensor:
     given = tensors[key]
+    if isinstance(given, Sparse) and given._source is None and live._source is not None:
+        return _in_place_of(live, Sparse(given))
     if not is_plain(given):
         return given
     if f"{key}.indices" in tensors:
-        return wrap(*_format1.read(live._pattern, tensors, key))
+        return _in_place_of(live, wrap(*_format1.read(live._pattern, tensors, key)))
     if given.dim() != live.dim():
         raise ValueError(
             f"`functional_call` got {describe(given)} for `{key}`, which is {describe(live)}. "

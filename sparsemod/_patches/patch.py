@@ -20,7 +20,7 @@ import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ClassMethodDescriptorType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -196,6 +196,20 @@ def specialize(instance: object, mixin: type) -> None:
     instance.__class__ = subclass
 
 
+def is_unwrapped(member: object) -> bool:
+    return isinstance(member, FunctionType) and not hasattr(member, "_sparsemod_wrap")
+
+
+def wrap_method(owner: type, name: str, wrap: Wrap, feature: Feature) -> None:
+    """Put `wrap` around a method of `owner`, for a wrap that serves a family of classes."""
+    setattr(owner, name, _wrapped(wrap, feature, vars(owner)[name]))
+
+
+def wrap_functions(wraps: Mapping[Callable[..., Any], Wrap], feature: Feature) -> None:
+    """Put a wrap around each of a family of functions, in every module that has it."""
+    _rebind({id(each): _wrapped(wrap, feature, each) for each, wrap in wraps.items()})
+
+
 def supply(owner: Any, name: str, value: Any) -> None:
     """Add a name that its owner lacks, such as a primitive of the simulated devices."""
     setattr(owner, name, value)
@@ -210,7 +224,8 @@ def locate(target: str) -> tuple[Any, str]:
 
 def _exists(target: str) -> bool:
     try:
-        return callable(getattr(*locate(target)))
+        found = getattr(*locate(target))
+        return callable(found) or isinstance(found, property)
     except (ImportError, AttributeError):
         return False
 
@@ -219,6 +234,10 @@ def _replace(wrap: Wrap, feature: Feature) -> None:
     owner, name = locate(wrap.target)
     original, declared = getattr(owner, name), inspect.getattr_static(owner, name)
     if getattr(original, "_sparsemod_wrap", None) is wrap:  # An interrupted install got this far.
+        return
+    if isinstance(declared, property):
+        if getattr(declared.fget, "_sparsemod_wrap", None) is not wrap:
+            setattr(owner, name, declared.getter(_wrapped(wrap, feature, declared.fget)))
         return
     if isinstance(declared, (classmethod, ClassMethodDescriptorType)):
         # It has to get the class that it was called on, which may be a subclass.
@@ -230,16 +249,17 @@ def _replace(wrap: Wrap, feature: Feature) -> None:
     if isinstance(owner, ModuleType):
         wrapped.__module__ = owner.__name__  # Where pickle will look for it.
         if not name.startswith("_"):
-            _rebind(original, wrapped)
+            _rebind({id(original): wrapped})
 
 
-def _rebind(original: object, wrapped: object) -> None:
+def _rebind(by_id: Mapping[int, object]) -> None:
     """Reach the modules that have run ``from library import function``, the user's own too."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # Leaves a lazy module asleep.
-            if id(original) in map(id, names.values()):
-                names.update({key: wrapped for key, old in names.copy().items() if old is original})
+            if not by_id.keys().isdisjoint(map(id, names.values())):
+                found = names.copy().items()
+                names.update({key: by_id[id(old)] for key, old in found if id(old) in by_id})
 
 
 def _wrapped(wrap: Wrap, feature: Feature, original: Any) -> Any:
@@ -272,9 +292,17 @@ def _wrapped(wrap: Wrap, feature: Feature, original: Any) -> Any:
     wrapped = FunctionType(choose.__code__, scope, closure=choose.__closure__)
     functools.update_wrapper(wrapped, original)
     vars(wrapped).update(_sparsemod_wrap=wrap, __prepare_scriptable__=lambda: original)
-    if (table := sys.modules.get("torch.jit._builtins")) and table._find_builtin(original):
-        table._register_builtin(wrapped, table._find_builtin(original))  # It goes by identity.
+    _keep_scriptable(original, wrapped)
     return wrapped
+
+
+def _keep_scriptable(original: Any, wrapped: Any) -> None:
+    """TorchScript finds its builtins, and overloads that it has compiled, by identity."""
+    if (table := sys.modules.get("torch.jit._builtins")) and table._find_builtin(original):
+        table._register_builtin(wrapped, table._find_builtin(original))
+    overloads = getattr(sys.modules.get("torch.jit._state"), "_jit_function_overload_caching", {})
+    if isinstance(original, FunctionType) and original in overloads:
+        overloads[wrapped] = overloads[original]
 
 
 def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:

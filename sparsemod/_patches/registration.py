@@ -11,6 +11,7 @@ from torch.nn.modules import module as hooks
 from sparsemod._ops.inplace import check_random_fill
 from sparsemod._ops.read_only import make_writable
 from sparsemod._patches import patch
+from sparsemod._state.modules import note_new_buffer
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.changes import note_replacement
 from sparsemod._tensor.handlers import contains_sparse, instances
@@ -30,6 +31,7 @@ def _on_buffer(module: nn.Module, name: str, tensor: Any) -> None:
     _on_registration(module, name, tensor)
     if isinstance(tensor, Sparse):
         tensor._is_registered = True
+        note_new_buffer(module, name, tensor)
 
 
 @patch.hook

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from sparsemod._errors import unsupported
@@ -12,8 +13,10 @@ from sparsemod._state.modules import own_sparse
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import instances
 from sparsemod._tensor.sparse import describe
+from sparsemod._torch_sparse import sources
 
 _RECURSIVE = "torch.jit._recursive"
+_SPARSE_TENSOR = "__torch__.torch_sparse.tensor.SparseTensor"
 
 _FUNCTION_CALL, _METHOD_CALL = (
     f"torch._C:Script{kind}.__call__" for kind in ("Function", "Method")
@@ -53,7 +56,21 @@ def refuse_scripted_owner(original: Any, module: nn.Module, *args: Any, **kwargs
 
 @feature.wrap(_FUNCTION_CALL, patch.has_sparse_leaves)
 @feature.wrap(_METHOD_CALL, patch.has_sparse_leaves)
-def refuse_scripted_call(original: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Refuses a sparse argument. The interpreter reads sizes without an operator, and drops the
-    tripwire's message."""
-    raise _refusal("its argument", instances(Sparse, (args, kwargs))[0])
+def scripted_call(original: Any, scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Gives a parameter of the type `SparseTensor` the source of a graph, and refuses any other
+    sparse argument. The interpreter reads sizes without an operator, and drops the tripwire's
+    message."""
+    types = {each.name: str(each.type) for each in scripted.schema.arguments}
+    positional = [*types.values()][isinstance(scripted, torch.ScriptMethod) :]
+    args = (*map(_as_declared, args, positional), *args[len(positional) :])
+    kwargs = {name: _as_declared(value, types.get(name)) for name, value in kwargs.items()}
+    if found := instances(Sparse, (args, kwargs)):
+        raise _refusal("its argument", found[0])
+    return original(scripted, *args, **kwargs)
+
+
+def _as_declared(value: Any, declared: str | None) -> Any:
+    if declared != _SPARSE_TENSOR or sources.form_of(value) != sources.SPARSE_TENSOR:
+        return value
+    # Unlike a copy, it lets the program write to the values.
+    return value.to_torch_sparse().set_value(value.coo()[2], "coo")

@@ -14,8 +14,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsemod._pattern.core import Family, Pattern, compact
+from sparsemod._pattern.core import Family, Pattern, compact, from_rows
 from sparsemod._pattern.derived import sort_entries, with_slots
+from sparsemod._pattern.encodings import matrix_shape, slice_rows
 from sparsemod._pattern.indices import are_ordered, index_dtype, sort_keys
 
 Grouping = tuple[tuple[int, ...], ...]
@@ -124,13 +125,22 @@ def item(pattern: Pattern, index: int) -> tuple[Pattern, slice]:
     """What is at `index` of the first of several sparse dimensions, and which entries it has."""
 
     def build() -> tuple[Pattern, slice]:
+        if pattern.compact_form is not None:
+            shape = pattern.shape[1:]
+            height, width = matrix_shape((1, *shape))
+            rows, entries = slice_rows(pattern.compact_form, index * height, (index + 1) * height)
+            nnz = entries.stop - entries.start
+            if len(shape) > 1 and matrix_shape(shape) == (height, width):
+                return from_rows(rows, shape, nnz), entries
+            indices = from_rows(rows, (1, *shape), nnz).coordinates()
+            return compact(indices[1:].clone(), shape), entries
         indices = pattern.coordinates()
         start, stop = torch.searchsorted(indices[0], indices.new_tensor([index, index + 1]))
         entries = slice(int(start), int(stop))
         return compact(indices[1:, entries].clone(), pattern.shape[1:]), entries
 
     # A mixture of experts asks for more items in turn than `derived` keeps. All of them together
-    # are smaller than this pattern.
+    # are no larger than this pattern, and most share its memory.
     remember = pattern.cached if pattern.shape[0] <= _MOST_ITEMS_KEPT else pattern.derived
     return remember(("item", index), build)
 
@@ -139,10 +149,19 @@ class TracedVectors(Pattern):
     """`with_vectors` in a compiled graph, which can neither take a lock nor fill a cache."""
 
     def __init__(self, scalars: Pattern, sizes: Sequence[int]) -> None:
-        self.scalars, self.indices, self.device = scalars, scalars.indices, scalars.device
+        self.scalars, self.packed, self.device = scalars, scalars.packed, scalars.device
         self.shape = torch.Size((*scalars.shape, *sizes))
-        self.sparse_dim, self.nnz = scalars.sparse_dim, scalars.nnz
+        self.sparse_dim, self.nnz, self.is_matrix = scalars.sparse_dim, scalars.nnz, False
         self._caches, self._fences, self._derived, self.prepared = {}, {}, {}, {}
+
+    def coordinates(self) -> Tensor:
+        return self.scalars.coordinates()
+
+    def along(self, dim: int) -> Tensor:
+        return self.scalars.along(dim)
+
+    def copy_of_indices(self) -> Tensor:
+        return self.scalars.copy_of_indices()
 
     @functools.cached_property
     def _family(self) -> Family:  # type: ignore[override]

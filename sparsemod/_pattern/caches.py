@@ -16,6 +16,9 @@ from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dis
 #: The tags of an operator that may check indices or build a cache, and so stays out of CUDA graphs.
 UNCAPTURABLE = (torch.Tag.cudagraph_unsafe,)
 
+#: For each type of device that has graphs, whether one is being captured.
+CAPTURING: dict[str, Callable[[], bool]] = {"cuda": torch.cuda.is_current_stream_capturing}
+
 T = TypeVar("T")
 _MOST_DERIVED = _MOST_PREPARED = 16
 # In ``A = A + B``, each pattern would otherwise hold the next, for as long as the first lives.
@@ -49,7 +52,14 @@ def has_streams(device: torch.device) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.type in CAPTURING and CAPTURING[device.type]()
+
+
+def is_warm_up(device: torch.device) -> bool:
+    """Whether a capture may follow or has begun. PyTorch asks for a side stream for both."""
+    if device.type != "cuda":
+        return device.type in CAPTURING
+    return torch.cuda.current_stream(device) != torch.cuda.default_stream(device)
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -57,7 +67,7 @@ def refuse_capture(device: torch.device) -> None:
     if is_capturing(device):
         raise RuntimeError(
             "A sparse tensor has to check or index its pattern here, which cannot be done while a "
-            "CUDA graph is being captured. Run the same step once before capturing it."
+            "CUDA graph is being captured. Run the same step once before, on a side stream."
         )
 
 
@@ -84,11 +94,14 @@ def lasting() -> Iterator[None]:
 class Caches:
     """A base class of `Pattern`."""
 
-    device: torch.device
     nnz: int
+    _is_recorded = False
     _depth = 0  # How many patterns hold this one in a chain, each derived from the one before.
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # Made within a capture, it is built anew by each replay, and so may be its caches.
+        self._is_recorded = is_capturing(device)
         self._caches: dict[Hashable, Any] = {}
         self._fences: dict[Hashable, Fence] = {}
         self._derived: dict[Hashable, int] = {}  # The entries of each, with the last used last.
@@ -101,11 +114,12 @@ class Caches:
         """`build()`, computed once. Its result must not refer to this pattern."""
         result: T = self._caches.get(key, _MISSING)
         if result is _MISSING:
-            refuse_capture(self.device)
+            if not self._is_recorded:
+                refuse_capture(self.device)
             with lock, lasting():
                 if key not in self._caches:
                     built = build()
-                    if has_streams(self.device):
+                    if has_streams(self.device) and not self._is_recorded:
                         self._fences[key] = Fence(self.device)
                     self._caches[key] = built
                 result = self._caches[key]
@@ -126,8 +140,13 @@ class Caches:
         Beside the latest, those last used stay, up to twice the entries of this pattern.
         """
         with lock:
-            # A CUDA graph would go on reading what has been dropped.
-            if self._depth >= _DEEPEST or is_capturing(self.device):
+            is_kept = key in self._caches and key not in self._derived
+            if is_kept or is_capturing(self.device):
+                self._derived.pop(
+                    key, None
+                )  # A CUDA graph goes on reading it, so it stays for good.
+                return self.cached(key, build)
+            if self._depth >= _DEEPEST:
                 with lasting():
                     return build()
             result: Any = self.cached(key, build)

@@ -8,6 +8,7 @@ import itertools
 import struct
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -24,10 +25,12 @@ from sparsemod._pattern.caches import (
     tensors_in,
 )
 from sparsemod._pattern.encodings import (
+    BITMAP,
     Rows,
     column_bytes,
     decode,
     encode,
+    in_matrix,
     is_countable,
     new_columns,
     new_indices,
@@ -40,13 +43,14 @@ from sparsemod._pattern.indices import (
     index_dtype,
     row_starts,
 )
+from sparsemod._pattern.layouts import to_bytes
 
 #: What a checkpoint holds for a tensor that was built on the meta device.
 UNKNOWN_DIGEST = [0] * 96
 #: The part of a stored digest that has a number for each bit.
 DIGEST_BITS = slice(32, None)
 
-#: Two attributes of `indices`, for the compiler. Under mode="reduce-overhead" it copies an input
+#: Two attributes of `packed`, for the compiler. Under mode="reduce-overhead" it copies an input
 #: without the second to a buffer of its own, by whose address we could not find the pattern again.
 OF_A_PATTERN = "_sparsemod_indices"
 STATIC_ADDRESS = "_dynamo_static_input_type"
@@ -74,20 +78,20 @@ class Pattern(Caches):
 
     Attributes:
         shape: The whole shape, trailing dense dimensions included.
-        encoding: The compact form that stands in for `indices`, if `compact` has chosen one.
+        compact_form: What stands in for `indices`, if `compact` has chosen anything.
     """
 
     is_known = True
     is_gathered = False  # Whether FSDP has put it together for a pass.
     is_sharded = False  # Whether each rank holds only a share; see `distributed`.
-    encoding: Rows | None = None
+    compact_form: Rows | None = None
 
     def __init__(self, indices: Tensor, shape: Sequence[int], family: Family | None = None):
+        self._start(shape, *map(int, indices.shape), device=indices.device, family=family)
         with lasting():
             indices = unwrapped(indices)
             indices = indices.to(index_dtype(*shape), copy=indices.is_inference()).contiguous()
-        self._start(shape, *map(int, indices.shape), device=indices.device, family=family)
-        self.indices = self._register(indices)
+            self.indices, self.packed = indices, self._pack(indices)
 
     def _start(
         self,
@@ -99,48 +103,73 @@ class Pattern(Caches):
         family: Family | None = None,
     ) -> None:
         note_pattern()
-        super().__init__()
+        super().__init__(device)
         self.shape, self.sparse_dim, self.nnz = torch.Size(shape), sparse_dim, nnz
-        self.device, self.is_matrix = device, sparse_dim == len(shape) == 2
+        self.is_matrix = sparse_dim == len(shape) == 2
         self._family = family or Family()
         self._family.copies[device] = self
+
+    @property
+    def encoding(self) -> Rows | None:
+        """`compact_form`, if this is a matrix."""
+        return self.compact_form if self.is_matrix else None
 
     @functools.cached_property
     def indices(self) -> Tensor:
         """``(sparse_dim, nnz)``, contiguous; int32 where every size fits, else int64.
 
-        Compiled graphs find a pattern by their address, so they stay once they have been read,
-        at 8 bytes an entry. Eager code asks for `coordinates`.
+        They stay once they have been read, at 8 bytes an entry or more. Ask for `coordinates`.
         """
-        with lock:
-            return vars(self).setdefault("indices", self._register(self.coordinates()))  # type: ignore[no-any-return]
+        return self.coordinates()
 
-    def _register(self, indices: Tensor) -> Tensor:
-        vars(indices).update({OF_A_PATTERN: True, STATIC_ADDRESS: "unguarded"})
-        _by_address[_address(indices, self.shape)] = self
-        return indices
+    @functools.cached_property
+    def packed(self) -> Tensor:
+        """The positions in one tensor, by whose address an operator finds this pattern again."""
+        return self.cached("packed", lambda: self._pack(self._positions()))
 
-    def _forget_indices(self) -> None:
-        if (indices := vars(self).pop("indices", None)) is not None:
-            _by_address.pop(_address(indices, self.shape), None)
+    def _pack(self, positions: Rows | Tensor) -> Tensor:
+        is_bytes = isinstance(positions, Rows) or self.sparse_dim == len(self.shape) > 1
+        packed = to_bytes(positions, self.shape) if is_bytes else cast(Tensor, positions)
+        vars(packed).update({OF_A_PATTERN: True, STATIC_ADDRESS: "unguarded"})
+        vars(packed)["_dynamo_weak_dynamic_indices"] = {packed.dim() - 1}  # Its length may change.
+        _by_address[_address(packed, self._sizes_for(packed))] = self
+        return packed
+
+    def as_arguments(self) -> tuple[Tensor, Sequence[int]]:
+        """This pattern for an operator; see Note [Patterns in graphs]."""
+        return self.packed, self._sizes_for(self.packed)
+
+    def _sizes_for(self, packed: Tensor) -> Sequence[int]:
+        return [*self.shape, self.nnz] if packed.dim() == 1 else self.shape
 
     def coordinates(self) -> Tensor:
         """`indices`, without keeping them. They may be the pattern's own."""
-        return self._decoded(0, 1) if self._is_only_encoded() else self.indices
+        if _is_building_graph():
+            return self._decoded_in_graph(list(range(self.sparse_dim)))
+        return (
+            self._decoded(list(range(self.sparse_dim))) if self._is_only_encoded() else self.indices
+        )
 
     def along(self, dim: int) -> Tensor:
         """``coordinates()[dim]``."""
-        return self._decoded(dim)[0] if self._is_only_encoded() else self.indices[dim]
+        if _is_building_graph():
+            return self._decoded_in_graph([dim])[0]
+        return self._decoded([dim])[0] if self._is_only_encoded() else self.indices[dim]
 
     def _is_only_encoded(self) -> bool:
-        if torch.compiler.is_dynamo_compiling():
-            return False
-        return self.encoding is not None and "indices" not in vars(self)
+        return self.compact_form is not None and "indices" not in vars(self)
 
-    def _decoded(self, *dims: int) -> Tensor:
-        assert self.encoding is not None
+    def _decoded_in_graph(self, dims: list[int]) -> Tensor:
+        if self.packed.dim() == 1:
+            indices: Tensor = torch.ops.sparsemod.coordinates(*self.as_arguments(), dims)
+        else:
+            indices = self.packed[dims[0] : dims[-1] + 1]
+        return indices.long() if torch.compiler.is_exporting() else indices  # ONNX needs int64.
+
+    def _decoded(self, dims: list[int]) -> Tensor:
+        assert self.compact_form is not None
         with lasting():
-            return decode(self.encoding, self.shape, self.nnz, dims)
+            return decode(self.compact_form, self.shape, self.nnz, dims)
 
     @classmethod
     def checked(cls, indices: Tensor, shape: Sequence[int], *, copy: bool = True) -> Pattern:
@@ -148,15 +177,13 @@ class Pattern(Caches):
         check_stored(indices, shape)
         return cls(indices.to(index_dtype(*shape), copy=copy), shape)
 
-    @classmethod
-    def owning(cls, indices: Tensor, shape: Sequence[int]) -> Pattern:
-        """The live pattern whose `indices` these are, with its caches; else a checked new one."""
-        address = _address(indices, shape)
+    @staticmethod
+    def owning(packed: Tensor, sizes: Sequence[int]) -> Pattern | None:
+        """The live pattern that gave these from `as_arguments`, if there is one."""
+        address = _address(packed, sizes)
         found = _by_address.get(address)
-        if found is not None and _address(found.indices, shape) == address:
-            return found
-        refuse_capture(indices.device)
-        return cls.checked(indices, shape)
+        own = None if found is None else vars(found).get("packed")
+        return found if own is not None and _address(own, sizes) == address else None
 
     @property
     def values_shape(self) -> tuple[int, ...]:
@@ -226,23 +253,30 @@ class Pattern(Caches):
                 refuse_capture(device)
                 # Nothing would make the CPU wait for indices, and kernels trust them.
                 non_blocking = non_blocking and has_streams(device)
-                source = self._caches["pinned"] if "pinned" in self._caches else self.coordinates()
-                copy = compact(
-                    source.to(device, non_blocking=non_blocking), self.shape, self._family
-                )
+                source = self._caches.get("pinned", self._positions())
+                move = functools.partial(Tensor.to, device=device, non_blocking=non_blocking)
+                if isinstance(source, Rows):
+                    copy = from_rows(source.map(move), self.shape, self.nnz, self._family)
+                else:
+                    copy = compact(move(source), self.shape, self._family)
                 if has_streams(device):
-                    copy._fences["indices"] = Fence(device)
-        if "indices" in copy._fences:
-            copy._fences["indices"].let_pass(lambda: [copy.indices])
+                    copy._fences["positions"] = Fence(device)
+        if "positions" in copy._fences:
+            copy._fences["positions"].let_pass(lambda: tensors_in(copy._positions()))
         return copy
 
+    def _positions(self) -> Rows | Tensor:
+        return self.compact_form or self.indices
+
     def pin_memory(self) -> None:
-        """Keep the indices in pinned memory too, from which they can move without blocking."""
-        self.cached("pinned", lambda: self.coordinates().pin_memory())
+        """Keep the positions in pinned memory too, from which they can move without blocking."""
+        rows, pin = self.compact_form, Tensor.pin_memory
+        self.cached("pinned", lambda: rows.map(pin) if rows else pin(self.indices))
 
     def tensors(self) -> list[Tensor]:
         """The indices, and all that has been derived from them on this device."""
-        found = [*tensors_in((vars(self).get("indices"), self.encoding)), *super().tensors()]
+        own = vars(self).get("indices"), vars(self).get("packed"), self.compact_form
+        found = [*tensors_in(own), *super().tensors()]
         return [tensor for tensor in found if tensor.device == self.device]
 
     def replica(self, device: torch.device) -> Pattern:
@@ -261,8 +295,12 @@ class Pattern(Caches):
             return self.encoding.data
         return self.cached("columns", lambda: self.along(1))
 
+    @property
+    def is_bitmap(self) -> bool:
+        return self.encoding is not None and self.encoding.column_bytes == BITMAP
+
     def rows(self) -> Rows:
-        """The form that the native library reads."""
+        """The form that our own kernels read."""
         return self.encoding or self.cached(
             "rows", lambda: Rows(self.row_pointers(), self.columns(), 4)
         )
@@ -282,7 +320,7 @@ class Pattern(Caches):
         return self.cached("row_pointers", self._find_row_starts)
 
     def _find_row_starts(self) -> Tensor:
-        return row_starts(self.indices[0], self.shape[0]).to(index_dtype(self.nnz, *self.shape))
+        return row_starts(self.along(0), self.shape[0]).to(index_dtype(self.nnz, *self.shape))
 
     def transposed(self) -> tuple[Pattern, Tensor]:
         """The pattern of the transpose, and the `order` that makes ``values[order]`` its values."""
@@ -299,11 +337,11 @@ class Pattern(Caches):
 
     def find(self, indices: Tensor) -> Tensor:
         """The position of each column of `indices`, which are in range; -1 where it is absent."""
-        if not search.is_quicker(self.nnz, self.encoding, indices):
+        if not search.is_quicker(self.nnz, self.compact_form, indices):
             return find_sorted(self.coordinates(), indices, self.shape)
-        if self.encoding is None:
+        if self.compact_form is None:
             return search.in_coordinates(self.indices, indices.long())
-        return search.in_rows(self.encoding, indices.long(), self)
+        return search.in_rows(self.compact_form, in_matrix(indices, self.shape).long(), self)
 
 
 class UnknownPattern(Pattern):
@@ -343,8 +381,8 @@ def digest_of(blocks: Iterable[Tensor], shape: Sequence[int], sparse_dim: int) -
 
 
 def compact(indices: Tensor, shape: Sequence[int], family: Family | None = None) -> Pattern:
-    """Like the constructor, but a matrix on the CPU takes the form that needs the least memory."""
-    if len(indices) == len(shape) == 2 and indices.is_cpu:
+    """Like the constructor, but in the form that needs the least memory."""
+    if len(indices) == len(shape) >= 2 and not indices.is_meta:
         with lasting():
             if rows := encode(unwrapped(indices), shape):
                 return from_rows(rows, shape, indices.shape[1], family)
@@ -353,9 +391,15 @@ def compact(indices: Tensor, shape: Sequence[int], family: Family | None = None)
 
 def from_rows(rows: Rows, shape: Sequence[int], nnz: int, family: Family | None = None) -> Pattern:
     pattern = Pattern.__new__(Pattern)
-    pattern.encoding = rows
-    pattern._start(shape, 2, nnz, device=rows.pointers.device, family=family)
+    pattern.compact_form = rows
+    pattern._start(shape, len(shape), nnz, device=rows.pointers.device, family=family)
     return pattern
+
+
+def with_plain_columns(pattern: Pattern) -> Pattern:
+    """A twin of an encoded matrix with its columns in int32. Nothing keeps it, or its caches."""
+    rows = Rows(pattern.row_pointers(), pattern.along(1), 4)
+    return from_rows(rows, pattern.shape, pattern.nnz)
 
 
 def check_stored(indices: Tensor, shape: Sequence[int]) -> None:
@@ -409,6 +453,14 @@ def unwrapped(indices: Tensor) -> Tensor:
     if torch._C._functorch.is_gradtrackingtensor(indices):
         return unwrapped(torch._C._functorch.get_unwrapped(indices))
     return indices
+
+
+def _is_building_graph() -> bool:
+    """Whether the compiler or ``torch.export`` records this. Neither does within `lasting`."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    fake = torch._C._TorchDispatchModeKey.FAKE
+    return torch.compiler.is_exporting() and torch._C._get_dispatch_mode(fake) is not None
 
 
 def _inverse(order: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ from torch import Tensor
 from sparsemod import _native
 from sparsemod._pattern.caches import UNCAPTURABLE, lasting
 from sparsemod._pattern.core import Family, Pattern, compact, exported, from_rows, unwrapped
-from sparsemod._pattern.encodings import is_countable, new_indices, take_rows
+from sparsemod._pattern.encodings import is_countable, matrix_shape, new_indices, take_rows
 from sparsemod._pattern.indices import index_dtype, is_ordered, join, sort_keys
+from sparsemod._pattern.packing import pattern_of, shape_and_nnz
 from sparsemod._precision import summed
 
 
@@ -115,7 +116,7 @@ def sliced(pattern: Pattern, dim: int, wanted: range) -> tuple[Pattern, Tensor]:
         result, entries = rows_at(pattern, index)
         return result, entries.to(index_dtype(pattern.nnz))
 
-    if dim == 0 and (pattern.encoding is not None or len(wanted) <= pattern.nnz):
+    if dim == 0 and (pattern.compact_form is not None or len(wanted) <= pattern.nnz):
         return pattern.derived((dim, wanted), take)
     return _subset(pattern, (dim, wanted), choose, resized(pattern.shape, dim, len(wanted)))
 
@@ -137,8 +138,11 @@ def rows_at(pattern: Pattern, index: Tensor) -> tuple[Pattern, Tensor]:
     """The rows at the int64 `index`, and where their entries were. No other entry is looked at."""
     shape, index = resized(pattern.shape, 0, len(index)), unwrapped(index)
     with lasting():
-        if pattern.encoding is not None and (taken := take_rows(pattern.encoding, index)):
-            return from_rows(taken[0], shape, len(taken[1])), taken[1]
+        if pattern.compact_form is not None:
+            within = torch.arange(matrix_shape(resized(shape, 0, 1))[0], device=index.device)
+            rows = (index[:, None] * len(within) + within).flatten()
+            if taken := take_rows(pattern.compact_form, rows):
+                return from_rows(taken[0], shape, len(taken[1])), taken[1]
         indices = pattern.coordinates()
         rows, entries = join(index, indices[0])
         return compact(torch.cat([rows[None], indices[1:, entries]]), shape), entries
@@ -170,9 +174,10 @@ class TracedTranspose(Pattern):
 
     def __init__(self, origin: Pattern) -> None:
         rows, columns = origin.shape
-        self.indices, self.order, self.order_back = torch.ops.sparsemod.transposed_indices(
-            origin.indices, rows, columns
+        indices, self.order, self.order_back = torch.ops.sparsemod.transposed(
+            *origin.as_arguments()
         )
+        self.indices = self.packed = indices
         self.origin, self.shape, self.device = origin, torch.Size((columns, rows)), origin.device
         self.sparse_dim, self.nnz, self.is_matrix = 2, origin.nnz, True
         self._caches, self._fences, self._derived, self.prepared = {}, {}, {}, {}
@@ -182,20 +187,31 @@ class TracedTranspose(Pattern):
         return Family()
 
 
-@torch.library.custom_op("sparsemod::transposed_indices", mutates_args=(), tags=UNCAPTURABLE)
-def _transposed_indices(indices: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
-    pattern = Pattern.owning(indices, (rows, columns))
-    transpose, order = pattern.transposed()
+@torch.library.custom_op("sparsemod::transposed", mutates_args=(), tags=UNCAPTURABLE)
+def _transposed(packed: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    transpose, order = pattern_of(packed, sizes).transposed()
     order_back = transpose.transposed()[1]
     return transpose.copy_of_indices(), exported(order), exported(order_back)
 
 
-@_transposed_indices.register_fake
-def _fake_transposed_indices(
-    indices: Tensor, rows: int, columns: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    order = indices.new_empty(indices.shape[1], dtype=torch.int64)
-    return torch.empty_like(indices), order, torch.empty_like(order)
+@_transposed.register_fake
+def _fake_transposed(packed: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    shape, nnz = shape_and_nnz(packed, sizes)
+    order = packed.new_empty(nnz, dtype=torch.int64)
+    return packed.new_empty(2, nnz, dtype=index_dtype(*shape)), order, torch.empty_like(order)
+
+
+# The schema of an operator that a release has had is stored data.
+torch.library.define(
+    "sparsemod::transposed_indices",
+    "(Tensor indices, SymInt rows, SymInt columns) -> (Tensor, Tensor, Tensor)",
+    tags=UNCAPTURABLE,
+)
+torch.library.impl(
+    "sparsemod::transposed_indices",
+    "CompositeImplicitAutograd",
+    lambda indices, *shape: _transposed(indices, shape),
+)
 
 
 def traceable_transpose(pattern: Pattern) -> tuple[Pattern, Tensor]:

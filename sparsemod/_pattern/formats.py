@@ -35,8 +35,14 @@ def is_torch_sparse(data: object) -> bool:
     return isinstance(data, torch_sparse_class() or ())
 
 
-def _is_edge_index(data: object) -> bool:
+def is_edge_index(data: object) -> bool:
     return isinstance(data, getattr(sys.modules.get("torch_geometric"), "EdgeIndex", ()))
+
+
+def is_scipy(data: object) -> bool:
+    return (
+        not isinstance(data, Tensor) and "scipy.sparse" in sys.modules and _scipy().issparse(data)
+    )
 
 
 def check_layout(layout: str | None) -> None:
@@ -48,13 +54,13 @@ def parse(data: Any) -> Parts:
     """Check, sort and merge the entries of `data`. The values may share its memory and graph."""
     if is_torch_sparse(data):
         return from_storage(data.storage)
-    if _is_edge_index(data):
+    if is_edge_index(data):
         ones = torch.ones(data.size(1), device=data.device)
         return from_entries(data.as_tensor(), ones, data.get_sparse_size())
-    if not isinstance(data, Tensor) and "scipy.sparse" in sys.modules and _scipy().issparse(data):
+    if is_scipy(data):
         return _from_scipy(data)
     if isinstance(data, np.ndarray):
-        data = _from_numpy(data)
+        data = from_numpy(data)
     if not isinstance(data, Tensor) or data.layout not in (torch.strided, *NATIVE_LAYOUTS):
         came = data.layout if isinstance(data, Tensor) else type(data).__name__
         raise TypeError(
@@ -91,10 +97,10 @@ def from_storage(storage: Any) -> Parts:
         rows = expanded if rows is None else rows
     if values is None:
         values = torch.ones(len(columns), device=columns.device)
-    return from_entries(_stack([rows, columns]), values, (*sizes, *values.shape[1:]))
+    return from_entries(stacked([rows, columns]), values, (*sizes, *values.shape[1:]))
 
 
-def _stack(coordinates: Sequence[Tensor]) -> Tensor:
+def stacked(coordinates: Sequence[Tensor]) -> Tensor:
     shapes = [tuple(index.shape) for index in coordinates]
     if len(set(shapes)) > 1:
         raise ValueError(f"Every dimension needs one index per entry, but got the shapes {shapes}.")
@@ -180,10 +186,10 @@ def _from_compressed(
     if batch:
         item = torch.arange(items, device=plain.device).repeat_interleave(count)
         leading = torch.unravel_index(item, batch)
-    return from_entries(_stack([*leading, rows, columns]), values, shape)
+    return from_entries(stacked([*leading, rows, columns]), values, shape)
 
 
-def _from_numpy(array: np.ndarray) -> Tensor:
+def from_numpy(array: np.ndarray) -> Tensor:
     """A copy, since PyTorch takes no negative strides, foreign byte order or read-only memory."""
     if np.ma.is_masked(array):
         raise TypeError(
@@ -196,14 +202,12 @@ def _from_numpy(array: np.ndarray) -> Tensor:
 def _from_scipy(data: Any) -> Parts:
     # SciPy's own conversion trusts the pointers.
     if data.format in ("csr", "csc", "bsr") and data.ndim == 2:
-        pointers, plain, values = map(_from_numpy, (data.indptr, data.indices, data.data))
+        pointers, plain, values = map(from_numpy, (data.indptr, data.indices, data.data))
         by_row, blocked = data.format != "csc", data.format == "bsr"
         return _from_compressed(pointers, plain, values, data.shape, by_row, blocked)
     data = data.tocoo()
     coordinates = data.coords if hasattr(data, "coords") else (data.row, data.col)
-    return from_entries(
-        _stack([*map(_from_numpy, coordinates)]), _from_numpy(data.data), data.shape
-    )
+    return from_entries(stacked([*map(from_numpy, coordinates)]), from_numpy(data.data), data.shape)
 
 
 def to_dense(values: Tensor, pattern: Pattern) -> Tensor:
@@ -253,12 +257,12 @@ class _ToNative(torch.autograd.Function):
         return values_at(*parse(grad), ctx.pattern.coordinates()), None, None
 
 
-def to_torch_sparse(values: Tensor, pattern: Pattern) -> Any:
+def to_torch_sparse(values: Tensor | None, pattern: Pattern) -> Any:
     rows, columns = exported(pattern.coordinates())
     return require("torch_sparse", "torch-sparse").SparseTensor(
         row=rows,
         col=columns,
-        value=values.clone(),
+        value=None if values is None else values.clone(),
         sparse_sizes=tuple(pattern.shape[:2]),
         is_sorted=True,
         trust_data=True,

@@ -18,9 +18,12 @@ from sparsemod._pattern.encodings import (
     column_bytes,
     decode,
     encode,
-    portable_indices,
+    from_matrix,
+    in_matrix,
+    matrix_shape,
 )
 from sparsemod._pattern.indices import INT32_MAX, index_dtype
+from sparsemod._pattern.layouts import as_bytes
 
 _COORDINATES = -1
 
@@ -41,19 +44,15 @@ class Piece(NamedTuple):
 
 
 def cut(indices: Tensor, shape: Sequence[int], device: torch.device) -> Piece:
-    """The piece of these checked indices, in a form that `device` can decode."""
+    """The piece of these checked indices, on `device`."""
     indices, nnz = indices.to("cpu", index_dtype(*shape), copy=True).contiguous(), indices.shape[1]
-    if nnz and len(indices) == len(shape) == 2 and max(shape) < INT32_MAX:
-        first, count = int(indices[0, 0]), int(indices[0, -1] - indices[0, 0]) + 1
-        shifted = torch.stack([indices[0] - first, indices[1]])
-        if rows := encode(shifted, (count, shape[1]), may_be_bitmap=device.type == "cpu"):
+    if nnz and len(indices) == len(shape) >= 2 and max(matrix_shape(shape)) < INT32_MAX:
+        row, column = in_matrix(indices, shape)
+        first, count = int(row[0]), int(row[-1] - row[0]) + 1
+        if rows := encode(torch.stack([row - first, column]), (count, matrix_shape(shape)[1])):
             data = torch.cat([as_bytes(rows.pointers), as_bytes(rows.data)])
             return Piece(Header(nnz, len(data), first, count, rows.column_bytes), data.to(device))
     return Piece(Header(nnz, indices.nbytes), as_bytes(indices).to(device))
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8) if tensor.numel() else tensor.view(-1).byte()
 
 
 def _rows(piece: Piece) -> Rows:
@@ -72,33 +71,31 @@ def indices_of(piece: Piece, shape: Sequence[int], sparse_dim: int) -> Tensor:
         return piece.data.new_empty(sparse_dim, 0, dtype=dtype)
     if header.column_bytes == _COORDINATES:
         return piece.data.view(dtype).view(sparse_dim, -1).clone()
-    if piece.data.is_cpu:
-        indices = decode(_rows(piece), (header.rows, shape[1]), header.nnz, (0, 1))
-    else:
-        indices = portable_indices(_rows(piece), header.nnz)
+    indices = decode(_rows(piece), (header.rows, matrix_shape(shape)[1]), header.nnz, (0, 1))
     indices[0] += header.first_row
-    return indices
+    return from_matrix(indices, shape)
 
 
 def joined(pieces: Sequence[Piece], shape: Sequence[int], sparse_dim: int) -> Pattern:
-    """The pattern of all `pieces`. Compact ones on the CPU are joined without being decoded."""
+    """The pattern of all `pieces`. Compact ones are joined without being decoded."""
     full = [piece for piece in pieces if piece.header.nnz] or pieces[:1]
     nnz, kinds = sum(each.header.nnz for each in full), {each.header.column_bytes for each in full}
-    if _COORDINATES in kinds or not full[0].data.is_cpu or not shape[0] <= nnz < INT32_MAX:
+    height, width = matrix_shape(shape)
+    if _COORDINATES in kinds or not height <= nnz < INT32_MAX:
         indices = torch.cat([indices_of(piece, shape, sparse_dim) for piece in full], dim=1)
         return compact(indices, shape)
     parts = [(piece.header, _rows(piece)) for piece in full]
-    counts = parts[0][1].pointers.new_zeros(shape[0])
+    counts = parts[0][1].pointers.new_zeros(height)
     for header, rows in parts:
         counts.narrow(0, header.first_row, header.rows).add_(rows.pointers.diff())
     pointers = F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
     if kinds == {BITMAP}:
-        data = parts[0][1].data.new_zeros(shape[0], parts[0][1].data.shape[1])
+        data = parts[0][1].data.new_zeros(height, parts[0][1].data.shape[1])
         for header, rows in parts:  # Neighbours may share a row.
             data.narrow(0, header.first_row, header.rows).bitwise_or_(rows.data)
         return from_rows(Rows(pointers, data, BITMAP), shape, nnz)
-    size = column_bytes(shape[1])
-    columns = [_columns(header, rows, shape[1]) for header, rows in parts]
+    size = column_bytes(width)
+    columns = [_columns(header, rows, width) for header, rows in parts]
     spare = columns[0].new_zeros(1 if size == 2 else 0)
     return from_rows(Rows(pointers, torch.cat([*columns, spare]), size), shape, nnz)
 
@@ -125,20 +122,21 @@ class TransientPattern(Pattern):
 
     @functools.cached_property
     def indices(self) -> Tensor:
-        if self.encoding is None:
+        if self.compact_form is None:
             raise RuntimeError(
                 f"FSDP has freed this sparse parameter of {self.describe()}, as it does after each "
                 "pass. Take it from its module anew, inside `forward` or after `unshard()`."
             )
-        return Pattern.indices.func(self)  # type: ignore[attr-defined, no-any-return]
+        return self.coordinates()
 
     def fill(self, whole: Pattern) -> None:
-        self.encoding = whole.encoding
-        if whole.encoding is None:
-            self.indices = self._register(whole.indices)
+        self.compact_form = whole.compact_form
+        if whole.compact_form is None:
+            self.indices = whole.indices
 
     def clear(self) -> None:
         with lock:
-            self.encoding = None
-            self._forget_indices()
-            Caches.__init__(self)
+            self.compact_form = None
+            for name in ("indices", "packed"):
+                vars(self).pop(name, None)
+            Caches.__init__(self, self.device)

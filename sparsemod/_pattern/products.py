@@ -45,7 +45,7 @@ def _check_may_fit(a: Pattern, b: Pattern, most: int) -> None:
     """
     if a.shape[0] * b.shape[1] > most and a.nnz * b.nnz > most:
         rows, columns = a.coordinates()
-        lengths = equal_runs(columns, b.along(0))[1]
+        lengths = equal_runs(columns, b.along(0))[1].to(index_dtype(b.nnz))
         groups = rows.unique_consecutive(return_inverse=True)[1]
         longest = torch.zeros_like(lengths).scatter_reduce_(0, groups, lengths, "amax")
         _check_fits(a, b, int(longest.sum()), most)

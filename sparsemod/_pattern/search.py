@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sparsemod._pattern.caches import Caches
-from sparsemod._pattern.encodings import BITMAP, BITS_SET, Rows
+from sparsemod._pattern.encodings import BITMAP, Rows, count_bits
 
 _BLOCK = 512  # The most bytes of a bitmap that are counted for one position.
 # A search takes a hundred small steps, and on an accelerator each is a launch.
@@ -67,17 +66,15 @@ def _in_bitmap(rows: Rows, row: Tensor, column: Tensor, caches: Caches) -> Tenso
         before = rows.pointers[row]
     else:
         before = caches.cached("block_starts", lambda: _block_starts(rows))[row, byte // _BLOCK]
-    block = (byte - byte % _BLOCK)[:, None] + torch.arange(min(width, _BLOCK), device="cpu")
+    block = (byte - byte % _BLOCK)[:, None] + torch.arange(min(width, _BLOCK), device=byte.device)
     earlier = rows.data[row[:, None], block.clamp(max=width - 1)] * (block < byte[:, None])
-    own, counts = rows.data[row, byte], torch.from_numpy(BITS_SET)
-    places = before + counts[earlier.long()].sum(1) + counts[own & ((1 << bit) - 1)]
+    own = rows.data[row, byte]
+    places = before + count_bits(earlier).sum(1) + count_bits(own & ((1 << bit) - 1))
     return places.masked_fill((own >> bit) & 1 == 0, -1)
 
 
 def _block_starts(rows: Rows) -> Tensor:
     """Where the entries of each block of each row start."""
-    bitmap = rows.data.numpy()
-    starts = range(0, bitmap.shape[1], _BLOCK)
-    counts = np.add.reduceat(BITS_SET[bitmap], starts, axis=1, dtype=np.int32)[:, :-1]
-    within = F.pad(torch.from_numpy(counts).cumsum(1, dtype=torch.int32), (1, 0))
-    return rows.pointers[:-1, None] + within
+    whole = (rows.data.shape[1] - 1) // _BLOCK * _BLOCK
+    counts = count_bits(rows.data[:, :whole]).unflatten(1, (-1, _BLOCK)).sum(2, dtype=torch.int32)
+    return rows.pointers[:-1, None] + F.pad(counts.cumsum(1, dtype=torch.int32), (1, 0))

@@ -39,6 +39,9 @@ from sparsemod.serialization import _files, _format1
 M = TypeVar("M", bound=nn.Module)
 Filter = Callable[[str, Tensor], bool]
 
+# Well under half, since pruning "to 50%" over a whole model leaves many weights short of that.
+_LEAST_ZEROS = 0.4
+
 
 @converting()
 def sparsify(
@@ -51,7 +54,7 @@ def sparsify(
     """Turn the pruned weights of `model` into sparse parameters, in place, and return it.
 
     A weight under a mask of ``torch.nn.utils.prune`` or ``torch.ao.pruning`` takes the pattern of
-    that mask. One warning lists the pruned or mostly zero weights that stay dense, and why. Each
+    that mask. One warning lists the pruned or largely zero weights that stay dense, and why. Each
     parameter stays the same object, so an optimizer goes on training it. Wrap the model in DDP
     afterwards.
 
@@ -59,10 +62,12 @@ def sparsify(
         model: The model to convert.
         filter: Given the name and the tensor of a weight without a mask, whether to keep just its
             nonzeros. By default: the weights of linear, attention, convolutional and recurrent
-            layers and of stacked experts, if half or more are zero.
-        checkpoint: A state dict in either format, or a file or folder of safetensors. Just what it
-            holds as sparse is converted, and all of it loaded. The folder of a distributed
-            checkpoint only prepares the model, for ``torch.distributed.checkpoint.load``.
+            layers and of stacked experts, if 40% or more are zero. It has to accept a tied weight
+            under each of its names.
+        checkpoint: A state dict in either format, or a file or folder of safetensors. All of it is
+            loaded, and what it holds as sparse is converted; if that is nothing, what it holds
+            under a mask or with 40% zeros. The folder of a distributed checkpoint only prepares
+            the model, for ``torch.distributed.checkpoint.load``.
         prefix: What the checkpoint has in front of the model's keys, such as ``"model."``.
     """
     _check_model("sparsify", model)
@@ -75,16 +80,17 @@ def sparsify(
         raise ValueError("`prefix` is for the keys of a `checkpoint`, but none was given.")
     all_uses, masks = find_uses(model), dict[Tensor, Tensor]()
     left_dense, any_asked_for = defaultdict[str, list[str]](list), False
+    accepts = None if filter is None else by_every_name(filter, model)
     for weight, uses in all_uses.items():
         if isinstance(weight, Sparse) or not isinstance(weight, nn.Parameter):
             continue
         is_masked = any(use.mask is not None for use in uses)
-        doubt, is_chosen = _doubt(weight, uses), False
-        if filter is not None and not weight.is_meta and (doubt or not is_masked):
-            is_chosen = any(filter(use.key, weight) for use in uses)
-        if not (is_masked or is_chosen or (filter is None and _is_mostly_zero(weight))):
+        unusual, is_chosen = doubt(weight, uses), False
+        if accepts is not None and not weight.is_meta and (unusual or not is_masked):
+            is_chosen = accepts(weight, uses)
+        if not (is_masked or is_chosen or (filter is None and _looks_pruned(weight))):
             continue
-        reason = _obstacle(weight, uses) or (None if is_chosen else doubt)
+        reason = obstacle(weight, uses) or (None if is_chosen else unusual)
         if reason is None:
             masks[weight] = weight if uses[0].mask is None else uses[0].mask
         else:
@@ -95,7 +101,7 @@ def sparsify(
         turn_into(weight, sparse, all_uses[weight])
     if left_dense:
         lines = (f"\n  {', '.join(keys)}: {reason}." for reason, keys in left_dense.items())
-        kind = "pruned" if any_asked_for else "mostly zero"
+        kind = "pruned" if any_asked_for else "largely zero"
         warn_caller(f"These {kind} weights stay dense:{''.join(lines)}")
     return model
 
@@ -132,8 +138,20 @@ def convertible(model: nn.Module) -> dict[str, Tensor]:
         for weight, uses in find_uses(model).items()
         if isinstance(weight, nn.Parameter)
         and any(stock_layers.is_stock_weight(use.module, use.name, weight) for use in uses)
-        and (isinstance(weight, Sparse) or not (_obstacle(weight, uses) or _doubt(weight, uses)))
+        and (isinstance(weight, Sparse) or not (obstacle(weight, uses) or doubt(weight, uses)))
     }
+
+
+def by_every_name(filter: Filter, model: nn.Module) -> Callable[[Tensor, list[Use]], bool]:
+    """Whether `filter` accepts a weight under each name that leads to it from `model`."""
+    prefixes = defaultdict(list)
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        prefixes[module].append(prefix)
+    return lambda weight, uses: all(
+        filter(f"{prefix}.{use.name}".lstrip("."), weight)
+        for use in uses
+        for prefix in prefixes[use.module]
+    )
 
 
 def sparse_forms(
@@ -143,7 +161,7 @@ def sparse_forms(
     for weight in masks:
         key = uses[weight][0].key
         refuse_step_in_backward(key, weight)
-        if reason := _obstacle(weight, uses[weight]):
+        if reason := obstacle(weight, uses[weight]):
             raise ValueError(f'"{key}" cannot be sparse: {reason}.')
     with lasting():
         return {old: _from_dense(old, mask, uses[old][0]) for old, mask in masks.items()}
@@ -165,27 +183,33 @@ def _check_model(function: str, model: object) -> None:
         )
 
 
-def _is_mostly_zero(weight: Tensor) -> bool:
+def _looks_pruned(weight: Tensor) -> bool:
     weight = weight.to_local() if is_dtensor(weight) else weight  # type: ignore[attr-defined]
     if weight.dim() < 2 or weight.is_meta or _is_packed(weight):
         return False
     # A matrix of nothing but zeros is more likely a start, such as LoRA's, than pruned.
-    return 0 < 2 * int(weight.count_nonzero()) <= weight.numel()
+    zeros = weight.numel() - int(weight.count_nonzero())
+    return max(1, round(_LEAST_ZEROS * weight.numel())) <= zeros < weight.numel()
 
 
 def _is_packed(weight: Tensor) -> bool:
     """Whether its memory holds something else than its elements, as when it is quantized."""
     has_own_operators = torch._C._dispatch_keys(weight).has(torch._C.DispatchKey.Python)
     is_float8 = weight.is_floating_point() and weight.element_size() == 1
-    return has_own_operators or is_float8 or weight.is_quantized
+    holds_codes = not (type(weight) in (Tensor, nn.Parameter) or weight.is_floating_point())
+    return has_own_operators or is_float8 or holds_codes or weight.is_quantized
 
 
-def _obstacle(weight: Tensor, uses: list[Use]) -> str | None:
+def obstacle(weight: Tensor, uses: list[Use]) -> str | None:
     """Why `weight` cannot be sparse, if it cannot."""
     if is_dtensor(weight) or any(is_under_fsdp(use.module) for use in uses):
         return "it is sharded already; convert the model before sharding it"
     if weight.is_meta or _is_packed(weight):
         return "it is quantized, offloaded or on the meta device"
+    return _obstacle_in_layers(weight, uses)
+
+
+def _obstacle_in_layers(weight: Tensor, uses: list[Use]) -> str | None:
     first, *others = (use.mask for use in uses)
     for mask in others:
         if (mask is None) != (first is None) or not (mask is None or mask.equal(first)):  # type: ignore[arg-type]
@@ -194,7 +218,7 @@ def _obstacle(weight: Tensor, uses: list[Use]) -> str | None:
     return next((reason for reason in reasons if reason), None)
 
 
-def _doubt(weight: Tensor, uses: list[Use]) -> str | None:
+def doubt(weight: Tensor, uses: list[Use]) -> str | None:
     """Why a weight that may well work in sparse form is converted only if `filter` picks it."""
     is_known = any(stock_layers.is_stock_weight(use.module, use.name, weight) for use in uses)
     for use in uses:
@@ -248,6 +272,8 @@ def _load(model: nn.Module, checkpoint: Mapping[str, Any], prefix: str) -> None:
     state: Any = OrderedDict(_under(prefix, checkpoint, keys))
     # A copy, since loading with `assign` would leave that choice in the caller's metadata.
     state._metadata = None if prefix else copy.deepcopy(getattr(checkpoint, "_metadata", None))
+    if not any(_is_sparse_in(state, key) for key in keys):
+        _read_pruned_as_sparse(state, keys, uses)
     converted = {
         tensor: in_role_of(tensor, read_like(state, key, tensor), uses[tensor][0])
         for key, tensor in keys.items()
@@ -271,6 +297,43 @@ def _load(model: nn.Module, checkpoint: Mapping[str, Any], prefix: str) -> None:
         _keep_ties_and_attributes(before)
 
 
+def _read_pruned_as_sparse(
+    state: dict[str, Any], keys: Mapping[str, Tensor], uses: Mapping[Tensor, list[Use]]
+) -> None:
+    """Make sparse, in the checkpoint of a dense model, what `sparsify` would take in that model."""
+    for weight, names in _aliases(keys).items():
+        if not isinstance(weight, nn.Parameter) or isinstance(weight, Sparse) or weight not in uses:
+            continue
+        stored = [key for key in names if key in state or f"{key}_orig" in state]
+        is_masked = any(f"{key}_mask" in state for key in stored)
+        # The masks that count are those of the checkpoint.
+        places = [use._replace(mask=weight if is_masked else None) for use in uses[weight]]
+        bare = [use._replace(mask=None) for use in places]
+        if not stored or doubt(weight, places) or _obstacle_in_layers(weight, bare):
+            continue
+        if is_dtensor(weight) or _is_packed(weight):
+            continue
+        first, *others = (_pruned_in(state, key, weight.shape) for key in stored)
+        if first is not None and all(each is not None and each.equal(first) for each in others):
+            for key in stored:
+                state.pop(f"{key}_orig", None), state.pop(f"{key}_mask", None)
+                state[key] = first
+
+
+def _pruned_in(state: Mapping[str, Any], key: str, shape: torch.Size) -> Sparse | None:
+    """The weight under `key`, if it has a mask or enough zeros. Loading reports what is damaged."""
+
+    def whole(name: str) -> Any:
+        part: Any = state.get(name)
+        is_dense = is_plain(part) and not (is_dtensor(part) or part.is_meta or _is_packed(part))
+        return part.detach() if is_dense and part.shape == shape else None
+
+    dense, original, mask = (whole(key + ending) for ending in ("", "_orig", "_mask"))
+    if original is not None and mask is not None:
+        return (original * mask).sparse_mask(Sparse(mask))  # type: ignore[no-any-return]
+    return Sparse(dense) if dense is not None and _looks_pruned(dense) else None
+
+
 def _is_sparse_in(checkpoint: Mapping[str, Any], key: str) -> bool:
     stored = checkpoint.get(key)
     return isinstance(stored, Tensor) and bool(
@@ -290,12 +353,16 @@ def read_like(checkpoint: Mapping[str, Any], key: str, like: Tensor, copy: bool 
         raise RuntimeError(f'The sparse tensor "{key}" does not load: {error}') from error
 
 
-def _add_aliases(state: dict[str, Any], keys: Mapping[str, Tensor]) -> None:
-    """safetensors holds a tied weight under only one of its keys."""
+def _aliases(keys: Mapping[str, Tensor]) -> dict[Tensor, list[str]]:
     aliases = defaultdict(list)
     for key, tensor in keys.items():
         aliases[tensor].append(key)
-    for names in aliases.values():
+    return aliases
+
+
+def _add_aliases(state: dict[str, Any], keys: Mapping[str, Tensor]) -> None:
+    """safetensors holds a tied weight under only one of its keys."""
+    for names in _aliases(keys).values():
         stored = next((key for key in names if key in state), None)
         for key in names:
             if stored is not None and key not in state and f"{key}_orig" not in state:

@@ -133,8 +133,18 @@ def _agreed(
     return pattern, complex(*first_fill) if isinstance(first_fill, list) else first_fill
 
 
+def shrink_to(W: Sparse, new: Sparse, optimizer: Optimizer | None) -> None:
+    """Give `W` the values and the pattern of `new`, which has some of its entries, or all."""
+    _rewire(W, new._pattern, 0.0, stateful(optimizer), keeps_gradient=True, values=new.values())
+
+
 def _rewire(
-    W: Sparse, pattern: Pattern, fill: complex, optimizer: Optimizer | None, keeps_gradient: bool
+    W: Sparse,
+    pattern: Pattern,
+    fill: complex,
+    optimizer: Optimizer | None,
+    keeps_gradient: bool,
+    values: Tensor | None = None,
 ) -> None:
     old, gradient = W._pattern, stored_gradient(W) if keeps_gradient else None
     if old.matches(pattern):
@@ -155,7 +165,7 @@ def _rewire(
         W._rewirings, W.grad = rewirings, gradient
         follow()
 
-    adopt(W, carried(W.values(), fill), pattern, also=assign)
+    adopt(W, carried(W.values(), fill) if values is None else values, pattern, also=assign)
 
 
 def check_call(name: str, model: object, share_name: str, share: Any, optimizer: Any) -> None:
@@ -182,6 +192,13 @@ def check_weight(name: str, W: Sparse, optimizer: Optimizer | None) -> None:
 
 def positions(W: Sparse) -> int:
     return math.prod(W.shape[: W.sparse_dim()])
+
+
+def surplus(weight: Tensor, sparsity: float) -> int:
+    """How many more entries `weight` stores than it may at this `sparsity`."""
+    if not isinstance(weight, Sparse):
+        return round(sparsity * weight.numel())
+    return max(0, weight._pattern.nnz - positions(weight) + round(sparsity * positions(weight)))
 
 
 def magnitudes(values: Tensor) -> Tensor:

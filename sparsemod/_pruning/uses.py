@@ -98,7 +98,8 @@ def in_role_of(old: Tensor, new: Tensor, use: Use) -> Tensor:
         elif is_sparse:
             new = SparseBuffer(new, persistent=is_persistent)
     carried = portable(vars(old)) if isinstance(old, Sparse) else vars(old)
-    vars(new).update({name: value for name, value in carried.items() if name not in _ROLE})
+    skipped = _ROLE if is_sparse else (*_ROLE, "_source")  # A dense tensor is no graph.
+    vars(new).update({name: value for name, value in carried.items() if name not in skipped})
     return new
 
 

@@ -114,8 +114,8 @@ def adopt(tensor: Sparse, values: Tensor, pattern: Pattern, also: Assignments = 
         fields |= FOR_NEW_VALUES
     if is_change:
         _check_change(tensor, values, pattern)
-        if tensor._origin is not None:
-            fields["_origin"] = {**tensor._origin, "has_duplicates": False}
+        if tensor._source is not None:
+            fields["_source"] = tensor._source.for_other_entries()
     if _can_train(tensor):
         if (values.dtype, values.device) != (old.dtype, old.device):
             _guard_accumulator(tensor)  # Autograd drops it, so a later change would miss it.
@@ -301,6 +301,6 @@ def module_load(tensor: Tensor, other: Tensor, assign: bool = False) -> Tensor:
     if not isinstance(source, Sparse):
         return source.detach()
     result = own(source.values().detach(), source._pattern)
-    result._change = source._change
+    result._change, result._source = source._change, source._source
     note_replacement(tensor, result)
     return result

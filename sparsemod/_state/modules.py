@@ -17,6 +17,10 @@ M = TypeVar("M", bound=nn.Module)
 _MODULE_INTERNALS = frozenset({*vars(nn.Module()), "_former_parameters", "_flat_weights"})
 _CONTAINER_DEPTH = 3  # Deep enough for a dict of lists, and an end to lists that hold themselves.
 
+# The attribute in which a module lists what `register_sparse` has converted. The names are on the
+# module, since moving, loading and assigning replace the tensors.
+_CONVERTED = "_sparsemod_converted"
+
 
 def own_sparse(module: nn.Module) -> Iterator[tuple[str, Sparse]]:
     """The sparse parameters and buffers of this module, without those of its children."""
@@ -101,21 +105,50 @@ def find_unregistered(model: nn.Module) -> list[str]:
     return [name for name, *_ in unregistered(model)]
 
 
-def register_sparse(model: M) -> M:
+def register_sparse(model: M, *, persistent: bool = True) -> M:
     """Convert what `find_unregistered` names, in place, and return `model`.
 
     Tensors that require gradients become parameters, and the others buffers. Shared ones stay
     shared. A list or tuple that holds some becomes an ``nn.ParameterList``, and a dict an
     ``nn.ParameterDict``. Build the optimizer afterwards. After an error, nothing has changed.
+
+    ``DistributedDataParallel`` leaves each rank its own of these buffers, and raises if the ranks
+    differ in one of these parameters.
+
+    Args:
+        persistent: With False, the new buffers stay out of the state dict, so that checkpoints
+            from before the call load. What was a buffer already keeps its own setting.
     """
     found = list(unregistered(model))
     parameters = {id(parameter) for parameter in model.parameters()}
     converted = {id(value): _convert(name, value, parameters) for name, _, _, value in found}
+    for tensor in converted.values():
+        tensor._is_converted = True
     attributes = dict.fromkeys((module, attribute) for _, module, attribute, _ in found)
-    replacements = [_replacement(getattr(*attribute), converted) for attribute in attributes]
+    replacements = [_replacement(getattr(*each), converted, persistent) for each in attributes]
     for (module, name), replacement in zip(attributes, replacements, strict=True):
-        _install(module, name, replacement)
+        _install(module, name, replacement, persistent)
     return model
+
+
+def converted_names(model: nn.Module) -> set[str]:
+    """The full names of the parameters and buffers that `register_sparse` has made."""
+    return {
+        f"{prefix}.{name}" if prefix else name
+        for prefix, module in model.named_modules()
+        for name in vars(module).get(_CONVERTED, ())
+    }
+
+
+def note_new_buffer(module: nn.Module, name: str, tensor: Sparse) -> None:
+    """A `SparseBuffer` of the user's ends the conversion whose place it takes."""
+    names = vars(module).get(_CONVERTED, ())
+    if name in names and isinstance(tensor, nn.Buffer) and not is_converted(tensor):
+        vars(module)[_CONVERTED] = tuple(each for each in names if each != name)
+
+
+def is_converted(value: object) -> bool:
+    return isinstance(value, Sparse) and getattr(value, "_is_converted", False)
 
 
 def _convert(name: str, value: Any, parameters: set[int]) -> Sparse:
@@ -139,7 +172,7 @@ def _leaves(tensor: Tensor) -> list[Tensor]:
     ]
 
 
-def _replacement(value: Any, converted: dict[int, Sparse]) -> Any:
+def _replacement(value: Any, converted: dict[int, Sparse], persistent: bool) -> Any:
     if id(value) in converted:
         return converted[id(value)]
     if not any(_search("", value)):
@@ -155,18 +188,22 @@ def _replacement(value: Any, converted: dict[int, Sparse]) -> Any:
             "them under strings without dots. Rename them."
         )
     for key, item in _items(value):
-        _install(container, str(key), _replacement(item, converted))
+        _install(container, str(key), _replacement(item, converted, persistent), persistent)
     return container
 
 
-def _install(module: nn.Module, name: str, value: Any) -> None:
-    persistent = name not in module._non_persistent_buffers_set
+def _install(module: nn.Module, name: str, value: Any, persistent: bool) -> None:
+    if name in module._buffers or name in module._parameters:
+        persistent = name not in module._non_persistent_buffers_set
+    if is_converted(value):
+        vars(module)[_CONVERTED] = (*vars(module).get(_CONVERTED, ()), name)
     is_buffer = isinstance(value, SparseBuffer)
     if not (is_buffer and name in module._buffers) and not (
         isinstance(value, nn.Parameter) and name in module._parameters
     ):
         delattr(module, name)  # Otherwise it keeps its place in the order.
     if is_buffer:
+        value.persistent = persistent  # Assigning it again goes by this.
         module.register_buffer(name, value, persistent)
     else:
         setattr(module, name, value)

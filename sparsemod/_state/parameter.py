@@ -22,6 +22,12 @@ class _Role(type(Tensor)):  # type: ignore[misc]
         return role is not None and isinstance(instance, Sparse) and isinstance(instance, role)
 
 
+@torch.no_grad()
+def _state_from(data: Any, keywords: dict[str, Any]) -> Sparse:
+    tensor = Sparse(data, **keywords)
+    return tensor.clone() if keywords else tensor  # type: ignore[return-value]
+
+
 class SparseParameter(Sparse, metaclass=_Role):
     """A sparse tensor that is a module's parameter: what ``nn.Parameter`` is to ``Tensor``.
 
@@ -30,13 +36,15 @@ class SparseParameter(Sparse, metaclass=_Role):
     Args:
         data: Anything that `Sparse` takes. The values of a `Sparse` are shared, others copied.
         requires_grad: By default, floating and complex values train and others are frozen.
+        keywords: Those of `Sparse`, in place of `data`.
     """
 
     _role = nn.Parameter
 
-    def __new__(cls, data: Any, requires_grad: bool | None = None) -> SparseParameter:
-        with torch.no_grad():
-            tensor = Sparse(data)
+    def __new__(
+        cls, data: Any = None, requires_grad: bool | None = None, **keywords: Any
+    ) -> SparseParameter:
+        tensor = _state_from(data, keywords)
         if requires_grad is None:
             requires_grad = tensor.is_floating_point() or tensor.is_complex()
         if not isinstance(requires_grad, bool):
@@ -50,11 +58,11 @@ class SparseBuffer(Sparse, metaclass=_Role):
     Args:
         data: Anything that `Sparse` takes. The values of a `Sparse` are shared, others copied.
         persistent: Whether it is part of the module's ``state_dict``.
+        keywords: Those of `Sparse`, in place of `data`.
     """
 
     _role = nn.Buffer
 
-    def __new__(cls, data: Any, *, persistent: bool = True) -> SparseBuffer:
-        with torch.no_grad():
-            tensor = Sparse(data).detach()
+    def __new__(cls, data: Any = None, *, persistent: bool = True, **keywords: Any) -> SparseBuffer:
+        tensor = _state_from(data, keywords).detach()
         return nn.Buffer(tensor, persistent=persistent)  # type: ignore[return-value]

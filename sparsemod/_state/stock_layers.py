@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
@@ -82,6 +84,20 @@ def has_foreign_forward(module: nn.Module) -> bool:
     """Whether a subclass may do more than apply its weight, as one that standardizes it does."""
     is_stock = isinstance(module, (nn.Conv1d, nn.Conv2d, nn.RNNBase, nn.RNNCellBase))
     return is_stock and type(module).forward is not _torch_class(module).forward
+
+
+@contextlib.contextmanager
+def with_plain_products(module: nn.Module) -> Iterator[None]:
+    """Has stacked experts multiply one by one for a while, as they do once they are sparse."""
+    if not _has_implementations(module):
+        yield
+        return
+    config = module.config
+    before, config._experts_implementation = config._experts_implementation, "eager"  # type: ignore[union-attr]
+    try:
+        yield
+    finally:
+        config._experts_implementation = before  # type: ignore[union-attr]
 
 
 def adapt(module: nn.Module) -> None:

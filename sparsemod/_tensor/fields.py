@@ -10,14 +10,15 @@ from torch import Tensor
 
 from sparsemod._pattern import Pattern
 from sparsemod._tensor.changes import Change
-from sparsemod._torch_sparse.origins import Origin
+from sparsemod._torch_sparse import sources
 
 
 class _OfMatrix:
     """These go into copies and pickles, so their names are part of the stored format."""
 
-    _origin: Origin | None = None  # The ``SparseTensor`` that it stems from.
+    _source: sources.Source | None = None  # Pickles call it "_origin".
     _is_registered = False  # Whether a module holds it as a buffer.
+    _is_converted = False  # Whether `register_sparse` made it, and not the user.
 
 
 class _OfValues:
@@ -25,6 +26,7 @@ class _OfValues:
 
     _digests: Any = None  # The `SharedDigests` of its state dicts.
     _shared_values: Tensor | None = None  # What `storage.value()` gave, which may be made to train.
+    _was_written = False  # Whether a graph without values was last seen with others than its ones.
 
 
 class _OfObject:
@@ -64,9 +66,17 @@ _LOCAL = {"_pattern", *_defaults(_OfValues, _OfObject)}
 
 
 def portable(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a tensor's attributes that a copy gets: its role, its origin and the user's own."""
+    """Those of a tensor's attributes that a copy gets: its role, its source and the user's own."""
     names = (name for name in state if name not in _LOCAL and not name.startswith("_dynamo"))
     found = {name: state[name] for name in names}
-    if found.get("_origin") is not None:  # Whoever gets the copy has not been warned.
-        found["_origin"] = {**found["_origin"], "warned": []}
+    if (stored := found.pop("_origin", None)) is not None:
+        found["_source"] = sources.from_stored(stored)
+    return found
+
+
+def storable(state: Mapping[str, Any]) -> dict[str, Any]:
+    """`portable`, in types that load with ``weights_only``. `portable` undoes that."""
+    found = portable(state)
+    if (source := found.pop("_source", None)) is not None:
+        found["_origin"] = source._asdict()
     return found

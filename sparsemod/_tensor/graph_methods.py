@@ -18,7 +18,7 @@ from sparsemod._pattern.core import compact
 from sparsemod._pattern.derived import coalesce, with_slots
 from sparsemod._pattern.indices import check_coordinates
 from sparsemod._precision import in_one_dtype, summed, widened
-from sparsemod._torch_sparse import origins
+from sparsemod._torch_sparse import sources
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -68,7 +68,6 @@ class GraphMethods:
         # `SparseParameter.from_indices` gives a parameter.
         return cls(cls._from_parts(values, pattern))  # type: ignore[call-arg]
 
-    @origins.followed
     def keep(self, mask: Tensor) -> Self:
         """The entries where `mask` holds: one bool for each, or a comparison such as ``W > 0``."""
         pattern = _whole_pattern("keep", self._pattern)
@@ -92,7 +91,8 @@ class GraphMethods:
             )
         values, entries = self.values(), mask.to(pattern.device).nonzero()[:, 0]
         kept = compact(pattern.coordinates().index_select(1, entries), pattern.shape)
-        return self._from_parts(values.index_select(0, entries.to(values.device)), kept)
+        entries = entries.to(values.device)
+        return sources.inherit(self._from_parts(values.index_select(0, entries), kept), self)
 
     def keep_topk(self, k: int, dim: int = 1) -> Self:
         """The `k` largest stored values along `dim`: by default, of each row.
@@ -144,10 +144,12 @@ class GraphMethods:
             pattern = pattern.replica(q.device)
         q, k = in_one_dtype("sddmm", q, k)
         if q.dim() == 2:
-            return self._from_parts(sampled(pattern, q, k), pattern)
-        sizes = q.shape[1:-1]
-        scores = heads.sampled(pattern, q.flatten(1, -2), k.flatten(1, -2))
-        return self._from_parts(scores.unflatten(1, sizes), with_vectors(pattern, sizes))
+            result = self._from_parts(sampled(pattern, q, k), pattern)
+        else:
+            sizes = q.shape[1:-1]
+            scores = heads.sampled(pattern, q.flatten(1, -2), k.flatten(1, -2))
+            result = self._from_parts(scores.unflatten(1, sizes), with_vectors(pattern, sizes))
+        return sources.inherit(result, self, has_value=True, is_copy=True)
 
 
 def _require_dense(operation: str, name: str, value: Any) -> None:

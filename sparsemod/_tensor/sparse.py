@@ -34,6 +34,7 @@ from sparsemod._errors import refuse_recording, refuse_stale_gradient, unsupport
 from sparsemod._pattern import Pattern, formats
 from sparsemod._pattern.axes import with_vectors
 from sparsemod._pattern.core import exported
+from sparsemod._pattern.diagonals import traceable_row_pointers
 from sparsemod._pattern.indices import check_coordinates
 from sparsemod._tensor.changes import (
     RECOMPUTING,
@@ -48,8 +49,11 @@ from sparsemod._tensor.fields import DEFAULTS, Fields
 from sparsemod._tensor.graph_methods import GraphMethods
 from sparsemod._tensor.tracing import never_compile_alone, stand_in
 from sparsemod._tensor.tripwire import Tripwire, concealed
-from sparsemod._torch_sparse import origins
+from sparsemod._torch_sparse import sources, views
+from sparsemod._torch_sparse.constructors import KEYWORDS, Constructors
 from sparsemod._torch_sparse.methods import TorchSparseMethods
+from sparsemod._torch_sparse.sampling import Samplers
+from sparsemod._torch_sparse.storage import require_every_entry
 
 Handler = Callable[..., Any]
 
@@ -65,13 +69,16 @@ IN_STEP = "Optimizer.step"
 STEPS: dict[int, list[Any]] = {}
 ANY_ABSENT: dict[int, ref[Tensor]] = {}
 
+#: The key of the one that gets each call on a graph.
+ON_GRAPH = "graph"
+
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _VIEW_TRACKING = DispatchKeySet(DispatchKey.ADInplaceOrView)
 
 _GRAD: Any = Tensor.grad
 
 
-class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
+class Sparse(Fields, GraphMethods, TorchSparseMethods, Samplers, Constructors, Tensor):
     """A sparse tensor that PyTorch's machinery can handle.
 
     To C++ it is the dense tensor of its stored values; to Python it is the whole matrix. An
@@ -82,6 +89,8 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
             matrix, PyG's ``EdgeIndex`` (a one for each edge), a dense tensor or NumPy array (its
             nonzeros) or a `Sparse`. Entries are sorted by row, duplicates are summed and explicit
             zeros stay. Gradients flow back to `data`.
+        keywords: In place of `data`, those of ``SparseTensor``: `row` or `rowptr`, `col`, `value`
+            and `sparse_sizes`.
     """
 
     __torch_dispatch__ = Tripwire()  # type: ignore[assignment]
@@ -90,17 +99,26 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
     # `size()` at run time, and get the number of rows.
     _dynamo_static_indices: ClassVar[set[int]] = set(range(64))
 
-    def __new__(cls, data: Any, *, requires_grad: bool | None = None, **state: Any) -> Sparse:
+    def __new__(
+        cls, data: Any = None, *, requires_grad: bool | None = None, **keywords: Any
+    ) -> Sparse:
+        if data is None and keywords and keywords.keys() <= {*KEYWORDS}:
+            data, keywords = Sparse._from_keywords(**keywords), {}
+            if requires_grad is None:
+                return data  # type: ignore[no-any-return]
         if requires_grad is not None:  # Accelerate calls a parameter's type as `nn.Parameter`.
             return torch.nn.Parameter(Sparse(data), requires_grad)  # type: ignore[return-value]
-        if state:
-            raise TypeError(f"`Sparse` takes only `data`, but got the keywords {[*state]}.")
-        if isinstance(data, Sparse):
+        if keywords:
+            raise TypeError(
+                f"`Sparse` takes either `data` or the keywords {[*KEYWORDS]}, but got "
+                f"{['data'] * (data is not None) + [*keywords]}."
+            )
+        if isinstance(data := views.unviewed(data), Sparse):
             return _alias(data)
         values, pattern = formats.parse(data)
         tensor = own(values.clone(memory_format=torch.contiguous_format), pattern)
-        if formats.is_torch_sparse(data):
-            tensor._origin = origins.origin_of(data.storage, pattern.nnz)
+        if (source := sources.source_of(data, pattern)) is not None:
+            tensor._source = source
         return tensor
 
     @classmethod
@@ -111,22 +129,20 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        call = HANDLERS[ON_GRAPH] if _has_graph(args, kwargs) else call_handler
         if is_dynamo_compiling():
             if STEPS:
                 torch._dynamo.graph_break()
-            return call_handler(func, args, kwargs)
+            return call(func, args, kwargs)
         if STEPS or ANY_ABSENT:
             if (result := HANDLERS[IN_STEP](func, args, kwargs or {})) is not NotImplemented:
                 return result
         moment = clock.now
         try:
-            result = call_handler(func, args, kwargs)
+            return call(func, args, kwargs)
         finally:
             if clock.under_way or clock.now != moment:
                 require_undisturbed(func, (args, kwargs), moment)
-        if type(result) is Sparse or func in origins.COMPARED:
-            origins.follow(func, args, kwargs, result)
-        return result
 
     @property
     def grad(self) -> Tensor | None:
@@ -155,18 +171,17 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
     def grad(self) -> None:
         _GRAD.__set__(self, None)
 
-    @origins.followed
     def nnz(self) -> int:
         """The number of stored entries."""
+        require_every_entry(self, "nnz")
         return self._pattern.nnz
 
-    @origins.followed
     def density(self) -> float:
         """The share of positions that hold a stored entry."""
         positions = 1
         for size in self._pattern.shape[: self._pattern.sparse_dim]:
             positions *= size
-        return self._pattern.nnz / positions if positions else 0.0
+        return self.nnz() / positions if positions else 0.0
 
     def values(self) -> Tensor:
         """The stored values in row order: a plain view that carries autograd."""
@@ -231,7 +246,6 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
             self._shared_values.copy_(self.values())
             self._shared_values = None
 
-    @origins.followed
     def with_values(self, values: Tensor) -> Sparse:
         """This pattern with other `values`, one per entry, on their device and in their graph."""
         pattern = self._pattern
@@ -248,7 +262,7 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
         pattern = pattern.replica(values.device) if values.device != pattern.device else pattern
         if values.shape != pattern.values_shape:
             pattern = with_vectors(pattern, values.shape[1:])
-        return wrap(values, pattern)
+        return sources.inherit(wrap(values, pattern), self, has_value=True, is_copy=True)
 
     def indices(self) -> Tensor:
         """A copy of the COO indices, ``(sparse_dim, nnz)`` in int64, sorted by row."""
@@ -258,10 +272,12 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
 
     def crow_indices(self) -> Tensor:
         """A copy of the CSR row pointer, in int64."""
-        return exported(self._by_rows("crow_indices").row_pointers())
+        sources.require_distinct(self, "crow_indices")
+        return exported(traceable_row_pointers(self._by_rows("crow_indices")))
 
     def col_indices(self) -> Tensor:
         """A copy of the CSR column indices, in int64."""
+        sources.require_distinct(self, "col_indices")
         return exported(self._by_rows("col_indices").along(1))
 
     def index_of(self, indices: Tensor) -> Tensor:
@@ -288,15 +304,19 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
     @undisturbed
     def to_torch_sparse(self) -> Any:
         """A differentiable copy as a ``torch_sparse.SparseTensor``."""
-        return formats.to_torch_sparse(self.values(), self._by_rows("to_torch_sparse"))
+        is_bare = sources.lacks_values(self) and not sources.has_duplicates(self)
+        values = None if is_bare else self.values()
+        return formats.to_torch_sparse(values, self._by_rows("to_torch_sparse"))
 
     @undisturbed
     def to_scipy(self, layout: str | None = None, dtype: torch.dtype | None = None) -> Any:
         """A copy as a ``scipy.sparse.csr_array``. Half precision becomes float32.
 
         With a `layout`, it is a ``coo_matrix``, ``csr_matrix`` or ``csc_matrix``, as in
-        torch_sparse.
+        torch_sparse. For a graph that was made from a ``SparseTensor``, the default is "coo".
         """
+        if layout is None and sources.form_of(self) == sources.SPARSE_TENSOR:
+            layout = "coo"
         require_matrix(self._pattern, "to_scipy")
         return formats.to_scipy(self._exported_values(dtype), self._pattern, layout)
 
@@ -317,7 +337,7 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Tensor):
 
 def _prepare_methods() -> None:
     """Do for the methods what ``__torch_function__``, which does not see them, does for a call."""
-    for owner in (GraphMethods, TorchSparseMethods):
+    for owner in (GraphMethods, TorchSparseMethods, Samplers):
         for name, member in list(vars(owner).items()):
             if inspect.isfunction(member) and not name.startswith("_"):
                 setattr(owner, name, undisturbed(member))
@@ -348,10 +368,20 @@ def normalized(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
 
 
-@origins.followed
+def _has_graph(args: Sequence[Any], kwargs: dict[str, Any] | None) -> bool:
+    for each in (*args, *kwargs.values()) if kwargs else args:
+        kind = type(each)
+        if kind is Sparse:
+            if each._source is not None:
+                return True
+        elif (kind is list or kind is tuple) and _has_graph(each, None):
+            return True
+    return False
+
+
 @undisturbed
 def _alias(tensor: Sparse) -> Sparse:
-    return wrap(tensor.values(), tensor._pattern)
+    return sources.inherit(wrap(tensor.values(), tensor._pattern), tensor, is_copy=True)
 
 
 def check_unchanged(reference: ref[Sparse], change: Change | None, gradients: Any) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.core import exported
-from sparsemod._torch_sparse import origins
+from sparsemod._pattern.diagonals import traceable_row_pointers
+from sparsemod._torch_sparse import sources
 
 
 class Storage:
@@ -22,15 +24,17 @@ class Storage:
 
     def __call__(self) -> Any:
         """``Tensor.storage()``, which this object hides."""
-        return self.value().storage()
+        return self._tensor.values().storage()
 
-    @property
-    def _pattern(self) -> Pattern:
+    def _pattern(self, accessor: str) -> Pattern:
+        require_every_entry(self._tensor, f"storage.{accessor}")
         return self._tensor._by_rows("storage")  # type: ignore[no-any-return]
 
     @property
-    def _value(self) -> Tensor:
-        return self._tensor.values()  # type: ignore[no-any-return]
+    def _value(self) -> Tensor | None:
+        """Programs ask this for its device, so with duplicates it gives their sums."""
+        is_merged = sources.has_duplicates(self._tensor) and self.has_value()
+        return self._tensor.values() if is_merged else self.value()  # type: ignore[no-any-return]
 
     @property
     def _col(self) -> Tensor:
@@ -40,44 +44,95 @@ class Storage:
     def _rowptr(self) -> Tensor:
         return self.rowptr()
 
-    def value(self) -> Tensor:
-        return self._tensor._share_values()  # type: ignore[no-any-return]
+    @property
+    def _sparse_sizes(self) -> tuple[int, int]:
+        return self.sparse_sizes()
+
+    def value(self) -> Tensor | None:
+        tensor = self._tensor
+        if sources.lacks_values(tensor):
+            return None
+        require_every_entry(tensor, "storage.value")
+        values: Tensor = tensor._share_values()
+        if torch.compiler.is_compiling() or type(values) is not Tensor:
+            return values
+        if tensor._source is not None and tensor.requires_grad and tensor.is_leaf:
+            if not torch._C._are_functorch_transforms_active():
+                values.__class__, vars(values)["_graph"] = _ValuesOfLeaf, tensor
+        return values
 
     def has_value(self) -> bool:
+        return not sources.lacks_values(self._tensor)
+
+    def has_row(self) -> bool:
         return True
 
+    has_rowptr = has_row
+
+    def is_coalesced(self) -> bool:
+        return not sources.has_duplicates(self._tensor)
+
     def sparse_sizes(self) -> tuple[int, int]:
-        return self._pattern.shape[0], self._pattern.shape[1]
-
-    def col(self) -> Tensor:
-        return exported(self._pattern.along(1))
-
-    def rowptr(self) -> Tensor:
-        return exported(self._pattern.row_pointers())
-
-    def colcount(self) -> Tensor:
-        origins.note_counting(self._tensor, "colcount")
-        return self.colptr().diff()
-
-    def row(self) -> Tensor:
-        return exported(self._pattern.along(0))
-
-    def rowcount(self) -> Tensor:
-        origins.note_counting(self._tensor, "rowcount")
-        return self.rowptr().diff()
-
-    def colptr(self) -> Tensor:
-        return exported(self._pattern.transposed()[0].row_pointers())
-
-    def csr2csc(self) -> Tensor:
-        return exported(self._pattern.transposed()[1])
-
-    def csc2csr(self) -> Tensor:
-        return exported(self._pattern.transposed()[0].transposed()[1])
+        shape = self._tensor._by_rows("storage").shape
+        return shape[0], shape[1]
 
     def sparse_size(self, dim: int) -> int:
         return self.sparse_sizes()[dim]
 
+    def row(self) -> Tensor:
+        return exported(self._pattern("row").along(0))
+
+    def col(self) -> Tensor:
+        return exported(self._pattern("col").along(1))
+
+    def rowptr(self) -> Tensor:
+        return exported(traceable_row_pointers(self._pattern("rowptr")))
+
+    def colptr(self) -> Tensor:
+        return exported(self._pattern("colptr").transposed()[0].row_pointers())
+
+    def rowcount(self) -> Tensor:
+        return self.rowptr().diff()
+
+    def colcount(self) -> Tensor:
+        return self.colptr().diff()
+
+    def csr2csc(self) -> Tensor:
+        return exported(self._pattern("csr2csc").transposed()[1])
+
+    def csc2csr(self) -> Tensor:
+        return exported(self._pattern("csc2csr").transposed()[0].transposed()[1])
+
+    def set_value(self, value: Tensor | None, layout: str | None = None) -> Storage:
+        return Storage(self._tensor.set_value(value, layout))
+
     def set_value_(self, value: Tensor | None, layout: str | None = None) -> Storage:
         self._tensor.set_value_(value, layout)
         return self
+
+
+def require_every_entry(tensor: Any, operation: Any) -> None:
+    """For a call in which a ``SparseTensor`` would show its duplicates one by one."""
+    if sources.form_of(tensor) == sources.SPARSE_TENSOR:
+        sources.require_distinct(tensor, operation)
+
+
+class _ValuesOfLeaf(Tensor):
+    """In torch_sparse the values are the leaf, so programs look for the gradient on them."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    _graph: Any
+
+    @property
+    def grad(self) -> Tensor | None:
+        gradient = self._graph.grad
+        return None if gradient is None else gradient.values()  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        graph = self._graph
+        graph.grad = None if gradient is None else graph._from_parts(gradient, graph._pattern)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)

@@ -55,7 +55,9 @@ def distribute(W: Any, mesh: DeviceMesh) -> Sparse:
             "meta" if whole.is_meta else values.device, copy=True
         )
         shards = _meshes.as_dtensor(mine, mesh, 0, pattern.nnz)
-        return as_leaf(shards.requires_grad_(whole.requires_grad), from_whole(pattern, mesh))
+        sharded = as_leaf(shards.requires_grad_(whole.requires_grad), from_whole(pattern, mesh))
+    sharded._source = whole._source
+    return sharded
 
 
 def of_first_rank(name: str, W: Sparse, mesh: DeviceMesh) -> tuple[Tensor, Pattern]:

@@ -4,6 +4,8 @@ The constructor gives all ranks the patterns of rank 0. From then on, parameters
 one changes: the next forward pass compares the ranks, and makes new buckets if it has to. Buffers
 are compared whenever their values are synced, in `_collectives`.
 
+What `register_sparse` has converted was each rank's own before, and never gives way to rank 0's.
+
 Nothing leads from a dense parameter to its wrapper, so a hook notes each wrapper as it is built.
 One that it has missed, such as a copy, notices at its next forward pass what has changed.
 """
@@ -20,14 +22,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 from sparsemod._errors import UnregisteredSparseWarning, unsupported, warn_caller
 from sparsemod._patches import patch
 from sparsemod._pattern.caches import lasting
 from sparsemod._state.change import accumulator, observe
-from sparsemod._state.modules import find_unregistered, has_sparse
+from sparsemod._state.modules import converted_names, find_unregistered, has_sparse, is_converted
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.changes import clock
 from sparsemod._tensor.handlers import instances
@@ -39,6 +44,7 @@ from sparsemod.distributed._ranks import (
     rendezvous,
     require_agreement,
     require_equal,
+    require_identical,
     require_sparse_everywhere,
     summary,
 )
@@ -49,7 +55,13 @@ _JOIN = "torch.distributed.algorithms.join:Join"
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
 _OPTIMIZER_HOOKS = f"{_HOOKS}.optimizer_overlap_hooks"
 _STEPPING_HOOKS = (f"{_HOOKS}.ddp_zero_hook", _OPTIMIZER_HOOKS)
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
 _WAY_OUT = "Change it on all ranks alike, or use `set_pattern_`, which gives them rank 0's pattern."
+_FOR_CONVERTED = (
+    "`register_sparse` made it a parameter, so DistributedDataParallel would replace it with rank "
+    "0's. If that is meant, wrap it in `SparseParameter` yourself, before that call. To train one "
+    "for each rank, put it on DDP's ignore list."
+)
 
 feature = patch.Feature("DistributedDataParallel", _MODULE, [f"{_DDP}.__init__"])
 feature.override(_JOIN, "__enter__", "__exit__")
@@ -65,6 +77,9 @@ _trained: weakref.WeakKeyDictionary[Any, list[Tensor]] = weakref.WeakKeyDictiona
 _found_dense: weakref.WeakSet[Any] = weakref.WeakSet()
 _converted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
+# The wrappers whose ignore lists have all the buffers that `register_sparse` has made so far.
+_ignoring_converted: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 def _note_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name == "module" and child is not None and isinstance(parent, DistributedDataParallel):
@@ -72,6 +87,23 @@ def _note_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None
 
 
 register_module_module_registration_hook(_note_wrapper)
+
+
+def _converted_buffers(model: nn.Module) -> set[str]:
+    return converted_names(model).difference(dict(model.named_parameters(remove_duplicate=False)))
+
+
+def _note_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+    if is_converted(buffer):
+        _ignoring_converted.clear()
+        _found_dense.clear()
+
+
+@patch.hook
+def watch_buffers() -> None:
+    """The registration hook of buffers: a DDP wrapper leaves alone what `register_sparse` converts
+    after wrapping too."""
+    register_module_buffer_registration_hook(_note_buffer)
 
 
 class Replica:
@@ -356,7 +388,7 @@ def construct(
     if instances(Sparse, options.get("delay_all_reduce_named_params")):
         way_out = "Leave it out of that list: DDP then reduces it with the other parameters."
         raise unsupported("delay_all_reduce_named_params", "takes no sparse parameter", way_out)
-    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    ignored = {*getattr(module, _IGNORED, ()), *_converted_buffers(module)}
     _refuse_mixed_precision(
         options.get("mixed_precision"), _sparse(_synced(module, ignored, False))
     )
@@ -368,8 +400,11 @@ def construct(
         group = options.get("process_group") if mesh is None else mesh.get_group(0)
         name, first = next(iter(synced.items()))
         require_sparse_everywhere(name, group, first.device)
+        converted = {name: synced[name] for name in sorted(converted_names(module) & {*synced})}
+        require_identical(converted, group, first.device, _FOR_CONVERTED)
         adopt_from_rank_zero(synced, group)
-    original(ddp, module, *args, **kwargs)
+    with _ignoring(module, ignored):
+        original(ddp, module, *args, **kwargs)
     if "reducer" in vars(ddp) and has_sparse(module):
         reduced = Replica(ddp).observe()
         if options.get("init_sync", True):
@@ -382,6 +417,19 @@ def construct(
             )
 
 
+@contextlib.contextmanager
+def _ignoring(module: nn.Module, names: set[str]) -> Iterator[None]:
+    """The constructor copies this list. The model's own stays as its user set it."""
+    own = vars(module).get(_IGNORED)
+    vars(module)[_IGNORED] = names
+    try:
+        yield
+    finally:
+        del vars(module)[_IGNORED]
+        if own is not None:
+            vars(module)[_IGNORED] = own
+
+
 def _refuse_mixed_precision(setting: object, parameters: Mapping[str, Sparse]) -> None:
     if parameters and setting is not None:
         problem = f"cannot serve the sparse parameter `{next(iter(parameters))}`"
@@ -389,13 +437,14 @@ def _refuse_mixed_precision(setting: object, parameters: Mapping[str, Sparse]) -
 
 
 def _warn_of_unregistered(module: nn.Module) -> None:
-    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    ignored = getattr(module, _IGNORED, ())
     names = [name for name in find_unregistered(module) if name not in ignored]
     if names:
         warn_caller(
             f"{type(module).__name__} holds sparse tensors that DistributedDataParallel cannot "
-            f"keep equal across ranks: {', '.join(names)}. Wrap each in `SparseParameter` or "
-            "`SparseBuffer`, or call `sparsemod.register_sparse(model)` before wrapping.",
+            f"keep equal across ranks: {', '.join(names)}. To give all ranks those of rank 0, "
+            "wrap each in `SparseParameter` or `SparseBuffer`. To leave each rank its own, call "
+            "`sparsemod.register_sparse(model, persistent=False)` before wrapping.",
             UnregisteredSparseWarning,
         )
 
@@ -407,6 +456,9 @@ def _warn_of_unregistered(module: nn.Module) -> None:
 def follow_patterns(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Compares the ranks if a pattern has changed, and makes new buckets for another nnz. A forward
     hook would miss a direct call of `forward`."""
+    if ddp not in _ignoring_converted and "reducer" in vars(ddp):
+        ddp.parameters_to_ignore.update(_converted_buffers(ddp.module))
+        _ignoring_converted.add(ddp)
     if ddp in _replicas or (
         "reducer" in vars(ddp) and (has_sparse(ddp) or _has_changed_unseen(ddp))
     ):

@@ -65,7 +65,7 @@ class SparseParam:
         if self.sharded_param.placements != placements(mesh, 0):
             way_out = "Use DistributedDataParallel to replicate it."
             raise unsupported("This mesh", f"does not shard the sparse parameter `{name}`", way_out)
-        _sharded.relabel(self.sharded_param, self._pattern)
+        _sharded.relabel(self.sharded_param, self._pattern)._source = W._source
 
     def init_unsharded_param(self, **options: Any) -> None:
         # FSDP's own extension for gathering drops the indices on a single rank, and when it
@@ -80,13 +80,14 @@ class SparseParam:
                 _skip_reduction(W, self)
             self._unsharded_param = W
         self._gathered.fill(whole)
+        self._unsharded_param._source = self.sharded_param._source
 
     def free_unsharded_param(self, **options: Any) -> None:
         super().free_unsharded_param(**options)  # type: ignore[misc]
         if self._gathered is not None:
             self._gathered.clear()
         if (coarser := getattr(self, "_sharded_post_forward_param", None)) is not None:
-            _sharded.relabel(coarser, self._pattern)
+            _sharded.relabel(coarser, self._pattern)._source = self.sharded_param._source
 
     def _get_grad_inner_tensor(self, gradient: Tensor, **options: Any) -> Any:
         values = gradient.values() if isinstance(gradient, Sparse) else gradient

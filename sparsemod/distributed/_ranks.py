@@ -46,6 +46,7 @@ _UNUSED_TAG = 0x5BA25E  # No message has it, so a probe takes none that is meant
 # For each group, the prefix of its keys in the store, and the number of rendezvous so far.
 _rounds: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
 
+_ONE_PATTERN = "Only values travel, so a tensor needs one pattern on every rank. "
 _SAME_MODEL = "Patterns may differ between ranks, but the model must otherwise be the same."
 
 
@@ -213,6 +214,29 @@ def require_agreement(tensors: Mapping[str, Sparse], group: Any, way_out: str) -
         compare_summaries(summaries, group, next(iter(tensors.values())).device, way_out)
 
 
+def require_identical(
+    tensors: Mapping[str, Sparse], group: Any, device: torch.device, way_out: str
+) -> None:
+    """Like `require_agreement`, for the values too. A rank that has no `tensors` takes part."""
+    summaries = {
+        name: f"{summary(tensor)} and values of digest {_values_digest(tensor)}"
+        for name, tensor in tensors.items()
+    }
+    if not are_equal(summaries, group, device):
+        require_equal(gather_notes(summaries, group, device), way_out, rule="")
+
+
+def _values_digest(tensor: Sparse) -> str:
+    if tensor.is_meta:
+        return "unknown"
+    values = tensor.values().detach().cpu().resolve_conj().resolve_neg().contiguous().flatten()
+    return (
+        hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest()[:16]
+        if len(values)
+        else ""
+    )
+
+
 def are_equal(summaries: dict[str, str], group: Any, device: torch.device) -> bool:
     """Whether all ranks have these `summaries`. Only one number travels."""
     digest = hashlib.sha256(json.dumps(summaries, sort_keys=True).encode()).digest()
@@ -226,7 +250,7 @@ def compare_summaries(
         require_equal(gather_notes(summaries, group, device), way_out)
 
 
-def require_equal(summaries: list[dict[str, str]], way_out: str) -> None:
+def require_equal(summaries: list[dict[str, str]], way_out: str, rule: str = _ONE_PATTERN) -> None:
     """Raise unless the summaries of all ranks are those of the first."""
     first = summaries[0]
     for rank, other in enumerate(summaries):
@@ -235,7 +259,7 @@ def require_equal(summaries: list[dict[str, str]], way_out: str) -> None:
                 raise PatternMismatchError(
                     f"The ranks disagree on `{name}`: rank 0 of the group has "
                     f"{first.get(name, 'none')}, and rank {rank} has {other.get(name, 'none')}. "
-                    f"Only values travel, so a tensor needs one pattern on every rank. {way_out}"
+                    f"{rule}{way_out}"
                 )
 
 

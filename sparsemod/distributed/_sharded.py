@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from sparsemod._errors import PatternMismatchError, name_of
+from sparsemod._ops.graphs import with_source
 from sparsemod._pattern import Pattern, pieces
 from sparsemod._pattern.caches import Caches, lasting
 from sparsemod._pattern.core import UNKNOWN_DIGEST, Family, check_stored, digest_of
@@ -36,6 +37,7 @@ from sparsemod._tensor.sparse import (
 )
 from sparsemod._tensor.tracing import never_compile_alone
 from sparsemod._tensor.tripwire import bypassed
+from sparsemod._torch_sparse import sources
 from sparsemod.distributed._meshes import (
     as_dtensor,
     device_of,
@@ -234,7 +236,8 @@ class ShardedSparse(Sparse, DTensor):  # type: ignore[misc]
                 return result
         if name not in SHARED:
             raise not_covered(f"`{name}`")
-        return call_handler(func, args, kwargs)
+        result = call_handler(func, args, kwargs)
+        return result if STEPS else with_source(func, args, kwargs, result)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -260,7 +263,7 @@ class ShardedSparse(Sparse, DTensor):  # type: ignore[misc]
             )
         if values.device_mesh != self.device_mesh:
             raise ValueError(f"The values are on {values.device_mesh}, not {self.device_mesh}.")
-        return wrap(values, pattern)
+        return sources.inherit(wrap(values, pattern), self, has_value=True, is_copy=True)
 
     def indices(self) -> DTensor:
         pattern = self._pattern
@@ -272,7 +275,8 @@ class ShardedSparse(Sparse, DTensor):  # type: ignore[misc]
         """The whole tensor on every rank, as a plain `Sparse`. All ranks must call this."""
         pattern = self._pattern.gather()
         values = self._unchecked_values().to(pattern.device)
-        return wrap(values.full_tensor(**options), pattern)  # type: ignore[attr-defined]
+        whole = wrap(values.full_tensor(**options), pattern)  # type: ignore[attr-defined]
+        return sources.inherit(whole, self, is_copy=True)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{Tensor.__repr__(self)[:-1]}, sharded over {self.device_mesh})"

@@ -22,6 +22,7 @@ from sparsemod._state.change import adopt, check_can_adopt
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.changes import note_replacement, undisturbed
 from sparsemod._tensor.sparse import describe, is_dtensor, is_plain, own
+from sparsemod._torch_sparse import sources
 from sparsemod.serialization import _format2
 from sparsemod.serialization._pickling import received_pattern
 
@@ -259,7 +260,7 @@ def load(tensor: Sparse, values: Tensor, pattern: Pattern, key: str, assign: boo
             check_can_adopt(tensor, pattern)
         result = own(values.detach(), pattern.to(values.device))
         note_replacement(tensor, result)
-        return result
+        return sources.succeed(result, tensor)
     if tensor.is_meta:
         if not values.is_meta:
             warn_caller(

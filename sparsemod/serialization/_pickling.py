@@ -20,7 +20,7 @@ from sparsemod._pattern.core import UnknownPattern, from_stored
 from sparsemod._pattern.encodings import Rows, untrusted_indices
 from sparsemod._pattern.indices import check_backed, check_sizes
 from sparsemod._tensor import Sparse
-from sparsemod._tensor.fields import portable
+from sparsemod._tensor.fields import portable, storable
 from sparsemod._tensor.handlers import implements
 from sparsemod._tensor.sparse import is_plain, own
 
@@ -81,7 +81,7 @@ def reduce(tensor: Sparse, protocol: int) -> tuple[Any, ...]:
     indices = pattern.copy_of_indices()
     digest = pattern.digest().hex() if pattern.is_known else None
     values, shape = tensor.values().detach(), tuple(pattern.shape)
-    return rebuild, (values, indices, shape, digest, tensor.requires_grad, portable(vars(tensor)))
+    return rebuild, (values, indices, shape, digest, tensor.requires_grad, storable(vars(tensor)))
 
 
 @implements(Tensor.__deepcopy__)
@@ -112,7 +112,7 @@ def pack(pattern: Pattern, is_private: bool) -> tuple[Any, ...]:
     if not (is_private and pattern.is_known):
         positions, is_private = pattern.copy_of_indices(), False
     else:
-        positions = tuple(pattern.encoding) if pattern.encoding else pattern.coordinates()
+        positions = tuple(pattern.compact_form) if pattern.compact_form else pattern.coordinates()
     return positions, tuple(pattern.shape), token, is_private
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 from sparsemod._errors import DeviceMismatchWarning
+from sparsemod._kernels import reduce_matmul
 from sparsemod._pruning.rewiring import set_pattern_
 from sparsemod._state import SparseBuffer, SparseParameter
 from sparsemod._tensor import Sparse
@@ -57,21 +58,112 @@ def _compare(
         assert_near(*pair)
 
 
+def _matrices() -> Iterator[Tensor]:
+    """One with nnz == M == N, one with columns, a bitmap, and a row that is summed in pieces."""
+    yield torch.diag(torch.arange(1.0, 6).double()).roll(1, 1)
+    yield draw(70, 90, density=0.1)
+    yield draw(130, 150, density=0.6)
+    yield draw(1, 300, density=0.5)
+
+
 def _products(dtype: torch.dtype, device: torch.device) -> None:
-    if device.type == "mps" and dtype == torch.float64:
-        raise Skipped("MPS has no float64")
-    ring = torch.diag(torch.arange(1.0, 6).double()).roll(1, 1)  # nnz == M == N
-    for dense in (
-        ring,
-        draw(70, 90, density=0.1),
-        draw(40, 64, density=0.6),
-        draw(1, 64, density=0.5),
-    ):
+    """On a bitmap, these go through the kernel for a few tokens and through dense panels."""
+    for dense in _matrices():
         rows, columns = dense.shape
         for shape in ((columns,), (columns, 7), (3, columns, 32)):
             _compare(torch.matmul, dense, draw(*shape, seed=1), device, dtype)
-        _compare(lambda W, x: F.linear(x, W), dense, draw(33, columns, seed=1), device, dtype)
-        _compare(lambda W, x: x @ W, dense, draw(5, rows, seed=1), device, dtype)
+        for tokens in (3, 200):
+            _compare(
+                lambda W, x: F.linear(x, W), dense, draw(tokens, columns, seed=1), device, dtype
+            )
+            _compare(lambda W, x: x @ W, dense, draw(tokens, rows, seed=1), device, dtype)
+
+
+def _wide_columns(dtype: torch.dtype, device: torch.device) -> None:
+    for columns in (65_000, 70_000):  # In 16 bits without a sign, and in 32.
+        _compare(torch.matmul, draw(3, columns, density=0.002), draw(columns, 2), device, dtype)
+
+
+def _reductions(dtype: torch.dtype, device: torch.device) -> None:
+    for dense in _matrices():
+        W, x = Sparse(dense.to(dtype).to(device)), draw(dense.shape[1], 7, seed=1)
+        terms, is_absent = dense[..., None] * x, dense[..., None] == 0
+        expected = {
+            "mean": terms.sum(1) / (~is_absent).sum(1).clamp(min=1),
+            "min": terms.masked_fill(is_absent, torch.inf).amin(1).nan_to_num(posinf=0),
+            "max": terms.masked_fill(is_absent, -torch.inf).amax(1).nan_to_num(neginf=0),
+        }
+        for reduce, answer in expected.items():
+            assert_near(
+                reduce_matmul(W._pattern, W.values(), x.to(dtype).to(device), reduce), answer
+            )
+
+
+def _convolutions(dtype: torch.dtype, device: torch.device) -> None:
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for density in (0.005, 0.6):  # As products with patches, and through the dense kernel.
+            weight, x = draw(48, 40, 3, 3, density=density), draw(2, 40, 6, 5, seed=1)
+            _compare(lambda W, x: F.conv2d(x, W, padding=1), weight, x, device, dtype)
+
+
+def _not_finite(dtype: torch.dtype, device: torch.device) -> None:
+    for dense in _matrices():
+        for tokens in (1, 200):
+            x = draw(tokens, dense.shape[1], seed=1)
+            x[-1, 3] = torch.nan
+            result = F.linear(x.to(dtype).to(device), Sparse(dense.to(dtype).to(device)))
+            expected = (dense * x[:, None]).masked_fill(dense == 0, 0).sum(2)
+            assert_close(result.isnan().cpu(), expected.isnan())
+            assert_near(result.nan_to_num(), expected.nan_to_num())
+
+
+def _in_each_dtype(
+    check: Callable[[torch.dtype, torch.device], None], device: torch.device
+) -> None:
+    for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
+        if device.type != "mps" or dtype is not torch.float64:
+            try:
+                check(dtype, device)
+            except AssertionError as error:
+                raise AssertionError(f"in {dtype}: {error}") from error
+
+
+def _deterministic(device: torch.device) -> None:
+    generator = torch.Generator().manual_seed(0)
+    dense = draw(40, 20_000, density=0.01).index_fill_(0, torch.tensor(3), 0.1)
+    x = torch.randn(20_000, 16, generator=generator)
+    W, placed = Sparse(dense.float().to(device)), x.to(device)
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *others = (W @ placed for _ in range(4))
+    finally:
+        torch.use_deterministic_algorithms(was_on)
+    assert_near(first, dense @ x.double())
+    if not all(map(first.equal, others)):
+        raise AssertionError("the same product gave other bits when it was repeated")
+
+
+def _capture(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise Skipped("it needs CUDA")
+
+    def step(W: Tensor, x: Tensor) -> Tensor:
+        convolved = F.conv1d(x[None], W[:, :, None])[0]
+        return convolved + W.triu() @ x + F.linear(x[:, 0], W)[:, None]
+
+    for dense in _matrices():
+        W, x = Sparse(dense.half().to(device)), draw(dense.shape[1], 8, seed=1)
+        placed, graph = torch.ones_like(x).half().to(device), torch.cuda.CUDAGraph()
+        side = torch.cuda.Stream(device)
+        side.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(side):
+            step(W, placed)
+        with torch.cuda.device(device), torch.cuda.graph(graph, stream=side):
+            result = step(W, placed)
+        placed.copy_(x)
+        graph.replay()
+        assert_near(result, step(dense, x))
 
 
 def _wide_batch(device: torch.device) -> None:
@@ -99,12 +191,17 @@ def _mismatch_warning(device: torch.device) -> None:
         raise AssertionError("a product across two devices gave no DeviceMismatchWarning")
 
 
-ON_EACH_DEVICE: dict[str, Callable[[torch.device], None]] = {
-    **{
-        f"products and gradients in {name}": functools.partial(_products, getattr(torch, name))
-        for name in ("float32", "float64", "bfloat16", "float16")
-    },
+ON_EACH_BACKEND: dict[str, Callable[[torch.device], None]] = {
+    "products and gradients": functools.partial(_in_each_dtype, _products),
+    "wide matrices": functools.partial(_in_each_dtype, _wide_columns),
+    "mean, min and max": functools.partial(_in_each_dtype, _reductions),
+    "convolutions": functools.partial(_in_each_dtype, _convolutions),
+    "absent entries against NaN": functools.partial(_in_each_dtype, _not_finite),
+    "deterministic mode": _deterministic,
+    "capture in a CUDA graph": _capture,
     "a batch of a million": _wide_batch,
+}
+ON_EACH_DEVICE: dict[str, Callable[[torch.device], None]] = {
     "moves and state dicts": _moves,
     "the mismatch warning": _mismatch_warning,
 }

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import collections
 import functools
+import importlib.util
 import platform
 import sys
 from collections.abc import Callable
+from itertools import product
 
 import torch
 
 from sparsemod import _native
+from sparsemod._kernels import triton
 from sparsemod._patches import patch
 from sparsemod._pattern.first_use import note_pattern
-from sparsemod.testing import _checks, _rank_checks
+from sparsemod.testing import _checks, _rank_checks, _speed
 from sparsemod.testing._checks import Skipped
+from sparsemod.testing._switch import backends_of, using
 
 
-def run() -> bool:
-    """Print the report, and return whether nothing failed."""
+def run(speed: bool = False) -> bool:
+    """Print the report, with `speed` also timings, and return whether nothing failed."""
     accelerator = (
         torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     )
@@ -29,11 +33,18 @@ def run() -> bool:
     cpu = torch.device("cpu")
     print(f"sparsemod {_version()}, PyTorch {torch.__version__}")
     print(f"Python {platform.python_version()} on {platform.platform()}")
-    print(f"CPU backend: {_native.build}, {torch.get_num_threads()} threads")
+    threads = _native.pool()[1] if _native.library else torch.get_num_threads()
+    print(f"CPU backend: {_native.build}, {threads} threads")
     print(f"Accelerators: {', '.join(map(_describe, accelerators)) or 'none'}")
 
     checks: dict[str, Callable[[], str | None]] = {"wraps": _wraps}
     for device in (cpu, *accelerators):
+        if device.type in triton.DEVICE_TYPES:
+            checks[f"Triton's trial on {device}"] = functools.partial(_trial, device)
+        for backend, (name, check) in product(backends_of(device), _checks.ON_EACH_BACKEND.items()):
+            checks[f"{name} on {device}, {backend}"] = using(backend)(
+                functools.partial(check, device)
+            )
         for name, check in _checks.ON_EACH_DEVICE.items():
             checks[f"{name} on {device}"] = functools.partial(check, device)
     checks["DataParallel"] = functools.partial(_checks.data_parallel, accelerators)
@@ -48,6 +59,8 @@ def run() -> bool:
     print(
         ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
     )
+    for device in (accelerators or [cpu])[:1] if speed else ():
+        print(f"\n{_speed.report(device)}")
     return not outcomes["failed"]
 
 
@@ -70,6 +83,16 @@ def _describe(device: torch.device) -> str:
     if device.type != "cuda":
         return str(device)
     return f"{device} ({torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda})"
+
+
+def _trial(device: torch.device) -> str:
+    if importlib.util.find_spec("triton") is None:
+        raise Skipped("Triton is not installed")
+    from sparsemod._kernels.triton import trial
+
+    for dtype in _native.DTYPES:
+        trial.run(device, dtype)
+    return f"Triton {sys.modules['triton'].__version__}"
 
 
 def _wraps() -> str:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from sparsemod.testing import simulate_devices
+from sparsemod.testing._switch import using
 
 KIND = os.environ.get("SPARSEMOD_TEST_DEVICES")
 collect_ignore_glob = [] if KIND else ["test_*.py"]
@@ -22,6 +23,24 @@ def devices():
     """Four devices. Where there are fewer, they repeat."""
     count = torch.accelerator.device_count()
     return [torch.device(KIND, index % count) for index in range(4)]
+
+
+@pytest.fixture
+def device(devices):
+    return devices[0]
+
+
+@pytest.fixture
+def cuda(device):
+    if device.type != "cuda":
+        pytest.skip("it needs a GPU")
+    return device
+
+
+@pytest.fixture(params=["triton", "portable"] if KIND == "cuda" else ["portable"])
+def route(request):
+    with using(request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What only a device can get wrong: wide and unaligned operands, streams and CUDA graphs."""
+"""What only a device can get wrong: wide and unaligned operands, and streams."""
 
 import pytest
 import torch
@@ -10,21 +10,9 @@ from torch.testing import assert_close
 from sparsemod import PatternMismatchError, Sparse, SparseBuffer, SparseParameter, set_pattern_
 from sparsemod._patches import processes
 from sparsemod.testing import _checks
-from tests.helpers import assert_holds, ring, scattered
+from tests.helpers import assert_holds, coo, ring, scattered
 
 LOOSE = {"rtol": 1e-3, "atol": 1e-3}
-
-
-@pytest.fixture
-def device(devices):
-    return devices[0]
-
-
-@pytest.fixture
-def cuda(device):
-    if device.type != "cuda":
-        pytest.skip("it needs a GPU")
-    return device
 
 
 def matrix(rows, columns, density, device):
@@ -32,14 +20,14 @@ def matrix(rows, columns, density, device):
 
 
 @pytest.mark.parametrize("batch", [1_048_560, 1_048_577, 4_200_000])
-def test_batch_beyond_the_grid_of_cusparse(cuda, batch):
+def test_batch_beyond_the_grid_of_cusparse(cuda, route, batch):
     dense, x = matrix(8, 8, 0.5, cuda), torch.randn(batch, 8, device=cuda)
     assert_close(F.linear(x, Sparse(dense)), x @ dense.T, **LOOSE)
 
 
 @pytest.mark.parametrize("shift", [1, 2, 3])
 @pytest.mark.parametrize("width", [1, 4, 32])
-def test_operands_that_start_anywhere(device, shift, width):
+def test_operands_that_start_anywhere(device, route, shift, width):
     dense = matrix(64, 64, 0.2, device)
     W = Sparse(dense)
     values = F.pad(W.values(), (shift, 0))[shift:].requires_grad_()
@@ -55,8 +43,8 @@ def test_layer_with_one_output(device):
     assert_close(x.grad, gradient @ dense, **LOOSE)
 
 
-def test_deterministic_mode(device):
-    W, x = Sparse(matrix(16, 20_000, 0.3, device)), torch.randn(20_000, 16, device=device)
+def test_deterministic_mode(device, route):
+    W, x = Sparse(matrix(16, 20_000, 0.03, device)), torch.randn(20_000, 16, device=device)
     torch.use_deterministic_algorithms(True)
     try:
         first, *others = (W @ x for _ in range(5))
@@ -75,15 +63,34 @@ def test_compiled_with_cuda_graphs(cuda, is_argument):
         assert_close(compiled(x, W), x @ dense.T, **LOOSE)
 
 
-def test_capture_after_a_warm_up(cuda):
-    dense, x = matrix(64, 64, 0.1, cuda), torch.randn(64, 8, device=cuda)
-    W, graph = Sparse(dense), torch.cuda.CUDAGraph()
-    W @ x
-    with torch.cuda.graph(graph):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_operand_of_more_elements_than_int32_counts(cuda, route, dtype):
+    size, width = 1 << 21, 1040
+    if torch.cuda.mem_get_info(cuda)[0] < 24 * size * width:
+        pytest.skip("it needs 52 GB")
+    rows = torch.arange(size, device=cuda)
+    W = Sparse(
+        coo(torch.stack([rows, rows.flip(0)]), torch.ones_like(rows).to(dtype), (size, size))
+    )
+    x = torch.randn(size, width, device=cuda, dtype=dtype)
+    with profile() as profiler:
         result = W @ x
-    x.mul_(2)
-    graph.replay()
-    assert_close(result, dense @ x, **LOOSE)
+    assert all(map(torch.equal, result.split(1 << 16), (p.flip(0) for p in x.split(1 << 16)[::-1])))
+    assert "aten::index_add_" not in {event.name for event in profiler.events()}
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_long_row_is_summed_in_blocks(device, route, is_deterministic):
+    size = 1_000_000
+    indices = torch.stack([torch.zeros(size).long(), torch.arange(size)])
+    W = Sparse(coo(indices, torch.full((size,), 0.1), (40, size))).to(device)
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        results = (W @ torch.ones(size, 4, device=device))[0], torch.ones(4, size).to(device) @ W.T
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for result in (results[0], results[1][:, 0]):
+        assert_close(result.cpu(), torch.full((4,), size / 10), rtol=1e-5, atol=0)
 
 
 def test_prefetched_matrix_outlives_its_last_use(cuda):
@@ -108,13 +115,15 @@ def test_record_stream_covers_the_pattern(device):
     with profile(record_shapes=True) as profiler:
         W.record_stream(torch.accelerator.current_stream(device))
     shapes = [e.input_shapes[0] for e in profiler.events() if e.name == "aten::record_stream"]
-    assert sorted(shapes) == [[2, 5], [2, 5], [5], [5]]  # Values and order, indices of both.
+    assert (
+        sorted(shapes) == [[5]] * 2 + [[6]] * 4
+    )  # Values and order; pointers and columns of both.
 
 
 def test_pinned_matrix_has_pinned_indices(device):
     W = Sparse(ring()).pin_memory()
-    indices = W._pattern.tensors()[-1]
-    assert indices.shape == (2, 5) and indices.is_pinned() == W.is_pinned()
+    pinned = W._pattern._caches["pinned"][:2]
+    assert [(len(part), part.is_pinned()) for part in pinned] == [(6, W.is_pinned())] * 2
     assert_holds(W.to(device, non_blocking=True), ring())
 
 
@@ -127,9 +136,12 @@ def test_tensor_that_was_sent_to_another_process_keeps_its_pattern(device):
     assert set_pattern_(W.detach().clone(), ring(shift=2).nonzero().T).nnz() == 5
 
 
-@pytest.mark.parametrize("name", _checks.ON_EACH_DEVICE)
-def test_self_check(device, name):
-    assert _checks.ON_EACH_DEVICE[name](device) is None
+@pytest.mark.parametrize("name", CHECKS := _checks.ON_EACH_BACKEND | _checks.ON_EACH_DEVICE)
+def test_self_check(device, route, name):
+    try:
+        assert CHECKS[name](device) is None
+    except _checks.Skipped as reason:
+        pytest.skip(str(reason))
 
 
 def test_self_check_of_data_parallel(devices, ids):

@@ -98,7 +98,7 @@ def test_indices_cross_once(simulated, devices, ids, role):
         model(torch.ones(8, 5, dtype=torch.float64)).sum().backward()
         moved = transfers(include_cpu=False)
         index_bytes.append(sum(n for dtype, n in moved.items() if not dtype.is_floating_point))
-    assert index_bytes == [3 * 2 * 5 * 4, 0, 0]  # Three copies of 2 x 5 int32.
+    assert index_bytes == [3 * 6 * (4 + 2), 0, 0]  # Three copies of 6 pointers and 6 columns.
 
 
 def test_sparse_input_is_split_and_output_joined_as_a_matrix(devices, ids):

@@ -54,7 +54,7 @@ def test_cpu_frees_the_copies_on_devices(devices):
     model = Layer(SparseParameter(ring())).to(devices[0])
     model(torch.ones(2, 5, dtype=torch.float64, device=devices[0]))
     patterns = model.W._pattern, model.W._pattern.replica(devices[1])
-    copies = [weakref.ref(pattern.indices) for pattern in patterns]
+    copies = [weakref.ref(pattern.encoding.data) for pattern in patterns]
     gc.disable()
     try:
         del patterns

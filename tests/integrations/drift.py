@@ -45,7 +45,7 @@ def widened(owner, name):
         else:
             changed = make(getattr(owner, name))
             if inspect.ismodule(owner) and not name.startswith("_"):  # For its importers too.
-                patch._rebind(declared, changed)
+                patch._rebind({id(declared): changed})
             changed.__module__, changed.__qualname__ = owner.__name__, name  # For pickle.
             setattr(
                 owner,

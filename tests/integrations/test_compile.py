@@ -100,6 +100,16 @@ def test_blocks_with_other_nnz_share_one_graph(backend):
     assert counter.frame_count == 1
 
 
+@pytest.mark.skipif(not FULLGRAPH, reason="older compilers break their graph at sparse tensors")
+def test_one_graph_serves_every_encoding():
+    counter, x = CompileCounterWithBackend("aot_eager"), scattered(140, 3, density=2)
+    compiled = torch.compile(normalized, backend=counter, fullgraph=True)
+    for density in (0.6, 0.05, 0.001):
+        matrix = scattered(140, 140, density)
+        assert_close(compiled(SparseParameter(matrix), x), normalized(matrix, x))
+    assert counter.frame_count == 1
+
+
 def test_compiled_code_reads_the_present_nnz():
     def program(W):
         return W.with_values(W.values() / W.nnz()) @ X * W.nnz() + W.values().mean()

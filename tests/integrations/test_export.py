@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim, export
 from torch.testing import assert_close
 
-from sparsemod import Sparse, SparseBuffer, SparseParameter, set_pattern_
+from sparsemod import Sparse, SparseBuffer, SparseParameter, prune_, set_pattern_
 from sparsemod._pattern import Pattern
 from tests.helpers import Layer, each_matrix, ring, run_python, scattered
 
@@ -125,8 +125,48 @@ def test_program_and_model_keep_their_own_patterns():
     for constant in program.constants.values():
         constant.fill_(99)
     assert_close(model(X), Layer((ring(shift=2) != 0).double())(X))
-    with pytest.raises((ValueError, IndexError), match="99"):
+    with pytest.raises(ValueError, match="row pointer"):
         program.module()(X)
+
+
+ENCODINGS = {
+    "bitmap": lambda: scattered(130, 150, 0.5),
+    "16 bits": ring,
+    "32 bits": lambda: scattered(3, 70_000, 0.001),
+    "indices": lambda: scattered(300, 100, 0.001),
+    "indices as long as the bitmap": lambda: torch.tensor([[0, 2.0]]).double(),
+    "nothing": lambda: 0 * ring(),
+}
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_bytes_of_each_encoding_are_read_and_checked(encoding, mode):
+    dense = ENCODINGS[encoding]()
+    W, x = Sparse(dense), torch.randn(dense.shape[1], 2, dtype=dense.dtype)
+    packed, sizes = W._pattern.as_arguments()
+
+    def product(packed, sizes=sizes):
+        return torch.ops.sparsemod.product(W.values(), packed, sizes, x, -2, False)
+
+    with mode():
+        copy = packed.clone()
+        assert_close((product(packed), product(copy), product(copy)), (dense @ x,) * 3)
+        narrower = [sizes[0], sizes[1] - 1 if encoding == "bitmap" else 1, sizes[2]]
+        damaged = [(copy[4:],), (copy, [*sizes[:2], sizes[2] + 1]), (packed, narrower)]
+        for arguments in [*damaged, (copy.fill_(255),)] if W.nnz() else ():
+            with pytest.raises(ValueError, match=r"damaged|out of range|row pointer"):
+                product(*arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_program_of_half_the_weights_is_small(dtype):
+    model = nn.Sequential(nn.Conv2d(64, 256, 3), nn.Flatten(), nn.Linear(256, 512)).to(dtype)
+    dense, x = sum(each.nbytes for each in model.parameters()), torch.randn(2, 64, 3, 3).to(dtype)
+    program = reopened(export(prune_(model, 0.5), (x,)))
+    assert_close(program.module()(x), model(x))
+    stored = [*program.state_dict.values(), *program.constants.values()]
+    assert sum(each.untyped_storage().nbytes() for each in stored) < 0.6 * dense
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

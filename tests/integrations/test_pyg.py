@@ -1,14 +1,13 @@
-"""PyG with a sparse `adj_t`, against the same graph as an `edge_index`."""
+"""PyG with a matrix as `adj_t`, against the same graph as an `edge_index`."""
 
 import copy
-import re
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from sparsemod import Sparse, SparseBuffer, SparseParameter
-from tests.helpers import ROOT, assert_holds, coo, ring, run_python, scattered
+from tests.helpers import assert_holds, coo, ring, run_python, scattered
 from tests.integrations import convolutions
 
 pyg = pytest.importorskip("torch_geometric.nn")
@@ -25,10 +24,9 @@ GRAPHS = {"ring": ring().abs().float(), "no_edges": torch.zeros(5, 5), "looped":
 each_graph = pytest.mark.parametrize("graph", GRAPHS.values(), ids=GRAPHS)
 
 
-def documented(row):
-    """The layers in one row of the table in the docs."""
-    text = (ROOT / "docs" / "graphs.md").read_text()
-    return set(re.findall(r"`(\w+)`", re.search(rf"^\| {row}.*?\|(.*?)\|", text, re.M)[1]))
+# What PyG does with a native CSR tensor, and so with a matrix. A variant may avoid it.
+USE_THE_VALUES = {"SAGEConv", "GINConv", "SignedConv", "EGConv", "FAConv", "PANConv"}
+ADD_TO_LOOPS = set("GCNConv GCN2Conv SGConv SSGConv APPNP MixHopConv DNAConv EGConv FAConv".split())
 
 
 def both_forms(case, matrix, is_weighted):
@@ -70,9 +68,9 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_convolution_matches_edge_index_unless_the_docs_say_otherwise(case):
+def test_convolution_on_a_matrix_matches_edge_index_but_for_weights_and_loops(case):
     name = case.partition("/")[0]
-    if name in documented("Refuse"):
+    if name in ("HypergraphConv", "MeshCNNConv"):
         with pytest.raises(NotImplementedError, match="takes no sparse tensor as its graph"):
             both_forms(case, DIRECTED, False)
         return
@@ -81,13 +79,13 @@ def test_convolution_matches_edge_index_unless_the_docs_say_otherwise(case):
     assert agree(case, torch.zeros(5, 5)) or case == "EGConv/sum"
     # A layer that holds others does as they do, and a variant may avoid what its layer does.
     for row, agrees in (
-        ("Use the values", agree(case, DIRECTED, True)),
-        ("Add to self-loops", agree(case, LOOPED)),
+        (USE_THE_VALUES, agree(case, DIRECTED, True)),
+        (ADD_TO_LOOPS, agree(case, LOOPED)),
     ):
         if case == name and name not in ("HeteroConv", "GPSConv", "AntiSymmetricConv"):
-            assert agrees == (name not in documented(row))
+            assert agrees == (name not in row)
         elif case != name:
-            assert agrees or name in documented(row)
+            assert agrees or name in row
 
 
 @each_graph
@@ -151,6 +149,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20)
 """
 
 
+@pytest.mark.slow
 def test_edge_weights_of_a_large_graph_train_in_little_memory():
     assert float(run_python("-c", LARGE_GRAPH)) < 4
 
@@ -249,10 +248,14 @@ def test_sampled_batches_match_those_of_a_sparse_tensor(graph, kind, workers):
     )
     for actual, expected in zip(*loaders, strict=True):
         assert_holds(actual.adj_t, expected.adj_t.to_dense())
+        # torch-sparse leaves data per edge in the order of its draws, and not in that of `adj_t`.
+        order = (expected.e_id == actual.e_id[:, None]).nonzero()[:, 1]
+        expected.e_id, expected.edge_attr = expected.e_id[order], expected.edge_attr[order]
+        assert_close(actual.edge_attr[:, 0], actual.adj_t.values() * 2)
+        del actual.num_sampled_nodes, actual.num_sampled_edges  # Only pyg-lib has them too.
         assert_close(*({**batch.to_dict(), "adj_t": 0} for batch in (actual, expected)))
 
 
-@pytest.mark.torch_sparse
 def test_sampled_batch_trains_the_weights_of_the_whole_graph():
     W, layer = SparseParameter(LOOPED), pyg.GraphConv(4, 3)
     data = HeteroData(a={"x": torch.randn(7, 4)}, a__to__a={"adj_t": W})
@@ -262,7 +265,6 @@ def test_sampled_batch_trains_the_weights_of_the_whole_graph():
     assert_close(*(torch.autograd.grad(y.sum(), W) for y in (actual, expected)))
 
 
-@pytest.mark.torch_sparse
 def test_worker_refuses_weights_that_train_and_does_not_hang():
     data, options = Data(x=torch.randn(5, 4), adj_t=SparseParameter(ring())), {"num_workers": 1}
     for loader in (NeighborLoader(data, [1], **options), DataLoader([data], **options)):
@@ -273,8 +275,7 @@ def test_worker_refuses_weights_that_train_and_does_not_hang():
     assert data.adj_t.grad.values().tolist() == [1, 0, 0, 0, 0]
 
 
-@pytest.mark.torch_sparse
-def test_edge_that_is_drawn_twice_is_refused():
+def test_edge_of_a_matrix_that_is_drawn_twice_is_refused():
     data = Data(x=torch.randn(5, 4), adj_t=Sparse(ring()))
     with pytest.raises(NotImplementedError, match="replace=False"):
         next(iter(NeighborLoader(data, [3], replace=True)))

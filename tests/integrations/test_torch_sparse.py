@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from sparsemod import PortWarning, Sparse, SparseParameter
+from sparsemod import Sparse, SparseParameter
 from tests.helpers import assert_holds, ring, scattered, with_gaps
 
 pytestmark = pytest.mark.torch_sparse
@@ -101,8 +101,7 @@ def test_source_with_duplicates_and_without_values(ts):
     row, col = torch.tensor([1, 0, 1]), torch.tensor([0, 1, 0])
     for is_sorted in (False, True):
         source = ts.SparseTensor(row=row, col=col, is_sorted=is_sorted)
-        with pytest.warns(PortWarning, match="more than once"):
-            assert SparseParameter(source).to_dense().tolist() == [[0, 1], [2, 0]]
+        assert (SparseParameter(source) @ torch.eye(2)).tolist() == [[0, 1], [2, 0]]
 
 
 def test_bad_source_is_named(ts):
@@ -122,3 +121,27 @@ def test_way_back_is_differentiable(ts):
     assert_holds(Sparse(converted), ring())
     (converted @ ring()).sum().backward()
     assert_close(W.grad.values(), ring().sum(1).roll(-1))
+
+
+def test_sparse_tensor_on_the_left_compares_with_a_graph(ts):
+    source = ts.SparseTensor.from_dense(ring())
+    assert source == Sparse(source) and source != Sparse(source).t()
+    assert source == source.clone() and source != source.t()
+    with pytest.raises(NotImplementedError, match="to_torch_sparse"):
+        source == Sparse(ring())  # noqa: B015
+
+
+@pytest.mark.torchscript
+def test_scripted_function_gets_the_source_where_it_asks_for_a_sparse_tensor(ts):
+    def product(A: ts.SparseTensor, B: ts.SparseTensor, x: torch.Tensor):
+        return ts.matmul(ts.add(A, B), x, "sum")
+
+    W, x = SparseParameter.from_dense(ring()), counting(5, 3)
+    scripted = torch.jit.script(product)
+    y = scripted(W, B=Sparse.from_dense(ring().T), x=x)
+    assert_close(y, (ring() + ring().T) @ x)
+    y.sum().backward()
+    assert_close(W.grad.to_dense(), (ring() != 0) * x.sum(1))
+    for arguments in ((W, W, W), (Sparse(ring()), W, x)):
+        with pytest.raises(NotImplementedError, match="TorchScript"):
+            scripted(*arguments)

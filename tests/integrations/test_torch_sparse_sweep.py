@@ -1,11 +1,14 @@
 """Every method of a real SparseTensor: ours gives the same, or names the way out."""
 
+import inspect
+import itertools
+
 import pytest
 import scipy.sparse
 import torch
 from torch.testing import assert_close
 
-from sparsemod import PatternMismatchError, Sparse, SparseBuffer, SparseParameter
+from sparsemod import Sparse, SparseBuffer, SparseParameter
 from tests.helpers import assert_holds, ring, scattered, with_gaps
 
 pytestmark = [pytest.mark.torch_sparse, pytest.mark.filterwarnings("ignore:`layout` argument")]
@@ -18,6 +21,7 @@ MATRICES = {
     "no_entries": lambda: torch.zeros(4, 4).double(),
 }
 LAYOUTS = "coo", "csr", "csc"
+EDGES = torch.tensor([[2, 0, 2], [3, 1, 0]])
 
 
 @pytest.fixture
@@ -59,8 +63,10 @@ CALLS = dict.fromkeys(WITHOUT_ARGUMENTS, lambda A: [()]) | {
     **dict.fromkeys(["device_as", "type_as"], lambda A: [(torch.ones(1),)]),
     **dict.fromkeys(["to", "type"], lambda A: [(torch.float32,)]),
     **dict.fromkeys(["matmul", "spmm"], lambda A: [(counting(A.size(1), 2), "max")]),
-    "add_": lambda A: [],  # See below.
-    "add": lambda A: [(A,)],
+    **dict.fromkeys(["max", "mean", "min"], lambda A: [(0,), (1,), (-1,), *[()] * (A.nnz() > 0)]),
+    "add_": lines,
+    "add": lambda A: [(A,), *lines(A)],
+    "select": lambda A: [(0, 1), (1, -1)],
     "spspmm": lambda A: [(A.t(),)],
     "bandwidth_proportion": lambda A: [(1,)],
     "fill_diag": lambda A: [(2.0, 1)],
@@ -74,28 +80,47 @@ CALLS = dict.fromkeys(WITHOUT_ARGUMENTS, lambda A: [()]) | {
     "sparse_reshape": lambda A: [(-1, A.size(0)), (1, -1)],
     "sparse_resize": lambda A: [((9, 8),)],
     "to_device": lambda A: [(torch.device("cpu"),)],
-    "to_scipy": lambda A: [(layout,) for layout in LAYOUTS],
+    "to_scipy": lambda A: [(), *((layout,) for layout in LAYOUTS)],
+    "eye": lambda A: [(3,), (2, 4, False), (4, 2, True, torch.int32, None, True)],
+    "from_dense": lambda A: [(ring(),), (ring(), False), (torch.stack([ring(), ring().T], 2),)],
+    "from_edge_index": lambda A: [
+        (EDGES,),
+        (EDGES, counting(3, 2), (None, 6)),
+        (EDGES[:, :0], None, (2, None)),
+    ],
+    "from_scipy": lambda A: [
+        (A.to_scipy(layout), has_value) for layout in LAYOUTS for has_value in (True, False)
+    ],
+    "from_torch_sparse_coo_tensor": lambda A: [
+        (ring().to_sparse(), each) for each in (True, False)
+    ],
+    "from_torch_sparse_csr_tensor": lambda A: [(ring().to_sparse_csr(),)],
 }
-LEFT_TO_TORCH_SPARSE = """
-    eye from_dense from_edge_index from_scipy from_torch_sparse_coo_tensor
-    from_torch_sparse_csr_tensor partition random_walk reverse_cuthill_mckee saint_subgraph sample
-    sample_adj
-""".split()
+LEFT_TO_TORCH_SPARSE = ["partition", "reverse_cuthill_mckee"]
+SAMPLERS = ["random_walk", "saint_subgraph", "sample", "sample_adj"]  # They have their own tests.
 PROPERTIES = ["device", "dtype", "is_cuda", "requires_grad"]
-AS_FOR_DENSE = ["max", "mean", "min", "numel", "select"]  # See test_origins.py.
+AS_FOR_DENSE = ["numel"]
 NEED_A_GPU = ["cuda", "pin_memory"]
+ON_PLAIN_INDICES = "coalesce eye from_scipy spmm spspmm to_scipy".split()
 
 
 def test_every_method_is_accounted_for(ts):
     names = {name for name in dir(ts.SparseTensor) if not name.startswith("_")}
-    assert names == {*CALLS, *LEFT_TO_TORCH_SPARSE, *PROPERTIES, *AS_FOR_DENSE, *NEED_A_GPU}
+    assert names == {
+        *CALLS,
+        *LEFT_TO_TORCH_SPARSE,
+        *SAMPLERS,
+        *PROPERTIES,
+        *AS_FOR_DENSE,
+        *NEED_A_GPU,
+    }
 
 
 def comparable(result):
     if scipy.sparse.issparse(result):
         return result.toarray(), LAYOUTS.index(result.format), scipy.sparse.isspmatrix(result)
     if hasattr(result, "nnz"):
-        return result.to_dense(), result.nnz()
+        return result.coo(), result.sizes(), result.has_value()
     return result
 
 
@@ -103,14 +128,21 @@ def comparable(result):
 @pytest.mark.parametrize("name", CALLS)
 def test_method_gives_the_same(ts, name, matrix):
     dense = MATRICES[matrix]()
-    for call in range(len(CALLS[name](Sparse(dense)))):
-        theirs = ts.SparseTensor.from_dense(dense)
+    calls = range(len(CALLS[name](Sparse(dense))))
+    # By the method, and by the function of that name.
+    ways = [lambda A, *rest: getattr(type(A) if name == "from_scipy" else A, name)(*rest)]
+    if inspect.isfunction(getattr(ts, name, None)) and name not in ON_PLAIN_INDICES:
+        ways.append(getattr(ts, name))
+    for call, has_value, way in itertools.product(calls, (True, False), ways):
+        theirs = ts.SparseTensor.from_dense(dense, has_value)
         ours = SparseBuffer(theirs)
-        actual = getattr(ours, name)(*CALLS[name](ours)[call])
+        actual = way(ours, *CALLS[name](ours)[call])
         if matrix == "no_entries" and "bandwidth" in name:  # torch_sparse has no answer.
             assert actual == 0
             continue
-        expected = getattr(theirs, name)(*CALLS[name](theirs)[call])
+        expected = way(theirs, *CALLS[name](theirs)[call])
+        if name == "index_select_nnz":  # There, the entries stay in the order of the index.
+            actual, expected = actual.to_dense(), expected.to_dense()
         assert_close(comparable(actual), comparable(expected))
         assert_close(comparable(ours), comparable(theirs))
         assert actual is ours or not name.endswith("_")
@@ -142,14 +174,6 @@ def test_values_that_are_set_in_place_train_step_after_step(ts):
         transpose = twin.t().set_value_(old, "coo")
         outcomes.append((weights.grad, old, twin.to_dense(), transpose.coo()))
     assert_close(*outcomes)
-
-
-def test_line_is_added_in_place_by_the_free_function(ts):
-    theirs = ts.SparseTensor.from_dense(ring())
-    ours = SparseBuffer(theirs)
-    with pytest.raises(PatternMismatchError, match="sparse_mask"):
-        ours.add_(counting(5, 1))
-    assert_holds(ts.add_(ours, counting(5, 1)), theirs.add_(counting(5, 1)).to_dense())
 
 
 def test_parameter_takes_new_values_but_no_history():

@@ -112,7 +112,7 @@ def test_another_head_takes_the_sparse_body(folder, tmp_path):
 def test_sizes_are_those_of_what_is_stored_and_counts_those_of_the_matrices(tmp_path):
     config = transformers.GPT2Config(n_layer=1, n_embd=128, n_head=2, vocab_size=64, n_positions=8)
     dense = transformers.GPT2LMHeadModel(config)
-    model = prune_(copy.deepcopy(dense), 0.9)
+    model = prune_(copy.deepcopy(dense), 0.9, filter=lambda name, _: "wpe" not in name)
     assert model.num_parameters() == dense.num_parameters()
     model.save_pretrained(tmp_path, max_shard_size=dense.get_memory_footprint() // 4)
     assert len([*tmp_path.glob("*.safetensors")]) == 1
@@ -410,7 +410,8 @@ def test_pattern_without_its_values_names_the_key(lost, tmp_path):
     from safetensors.torch import load_file, save_file
 
     config = transformers.GPT2Config(n_layer=1, n_embd=24, vocab_size=64)
-    prune_(transformers.GPT2LMHeadModel(config), 0.5).save_pretrained(tmp_path)
+    model = prune_(transformers.GPT2LMHeadModel(config), 0.5, filter=lambda *_: True)
+    model.save_pretrained(tmp_path)
     state = load_file(file := tmp_path / "model.safetensors")
     state = {key: each.clone() for key, each in state.items() if not key.endswith(tuple(lost))}
     save_file(state, file, {"format": "pt"})

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparsemod import SparseParameter, _kernels, _native
 from sparsemod._kernels import backends
-from sparsemod._kernels.portable import cusparse, gather, panels
+from sparsemod._kernels.portable import csr, cusparse, gather, panels
 from tests.kernels.oracle import at_entries, dense, draw, ring, scattered
 
 aten = torch.ops.aten
@@ -65,9 +65,22 @@ def test_deterministic_mode_avoids_it():
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("name", ["product", "sampled", "extremes", "transposed_indices"])
-def test_operator_stays_out_of_cuda_graphs(name):
-    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.sparsemod, name).default.tags
+def test_operands_that_int32_cannot_count_go_in_runs_of_columns(monkeypatch):
+    for module in (csr, cusparse):
+        monkeypatch.setattr(module, "INT32_MAX", 30)
+    pattern = scattered(7, 5)
+    values, x = draw(pattern.nnz), draw(5, 20)
+    with Calls() as calls:
+        result = backends.product(pattern, values, x, -2, False)
+    torch.testing.assert_close(result, dense(pattern, values) @ x)
+    assert calls.arrays and all(array.numel() < 30 for array in calls.arrays)
+
+
+def test_every_operator_stays_out_of_cuda_graphs():
+    names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("sparsemod::")]
+    assert len(names) >= 7
+    for name in names:
+        assert torch.Tag.cudagraph_unsafe in torch._library.utils.lookup_op(name).tags, name
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="its compiler breaks at sparse tensors")
@@ -83,7 +96,7 @@ def test_indices_are_a_static_input_of_a_compiled_graph():
     dtypes, W = [], SparseParameter(torch.eye(3)).detach()
     torch.compiler.reset()
     torch.compile(torch.matmul, backend=aot_autograd(fw_compiler=note))(W, draw(3, 2))
-    assert torch.int32 in dtypes
+    assert torch.uint8 in dtypes  # The packed pattern.
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])

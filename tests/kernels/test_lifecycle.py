@@ -112,7 +112,9 @@ def test_dropping_the_pattern_frees_its_caches_without_gc():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.complex64, torch.int32])
-def test_no_allocation_is_as_large_as_m_by_n_or_nnz_by_k(monkeypatch, dtype):
+def test_no_allocation_is_as_large_as_m_by_n_or_nnz_by_k(monkeypatch, backend, dtype):
+    if backend == "triton" and dtype is not torch.float32:
+        pytest.skip("the interpreter is slow, and allocates alike in each dtype")
     monkeypatch.setattr(gather, "CHUNK_ELEMENTS", 1 << 16)
     size, width, is_trained = 2000, 32, dtype != torch.int32
     pattern = scattered(size, size, 0.02)

@@ -1,6 +1,8 @@
 """Every build of the C++ kernels agrees with the portable path, whatever strategy it picks."""
 
 import os
+import platform
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +22,7 @@ from sparsemod._pattern.core import compact
 from sparsemod._pattern.derived import sort_entries
 from sparsemod._pattern.encodings import BITMAP
 from sparsemod._tensor.sparse import wrap
+from tests.helpers import ROOT, run_python
 from tests.kernels.oracle import FLOATING, draw, from_mask, ring
 
 AWKWARD = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 30, 33, 48, 64, 65, 81, 100, 128, 129, 200, 257]
@@ -235,3 +238,34 @@ def test_environment_variable_forces_the_portable_path():
     environment = {**os.environ, "SPARSEMOD_PORTABLE": "1"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output.split() == ["portable", "None"]
+
+
+@pytest.mark.parametrize(("batch", "width"), [(1, 1), (5, 1), (1, 30), (100, 1)])
+@pytest.mark.parametrize("sizes", [(300, 300, 60_000), (900, 900, 20_000), None], ids=str)
+def test_one_thread_does_all_where_no_openmp_is_found(build, monkeypatch, sizes, batch, width):
+    monkeypatch.setattr(_native, "_launch", None)
+    pattern = random_pattern(*sizes) if sizes else ring(9000)
+    assert_agrees(build, pattern, batch, width, threads=4, transpose=False)
+
+
+WITHOUT_OPENMP = """
+import ctypes.util, torch
+torch._C.__file__ = ctypes.util.find_library("m")  # Where the runtime is looked for.
+torch.set_num_threads(4)
+from sparsemod import Sparse, _native
+dense, x = torch.randn(300, 300).double().relu(), torch.randn(300, 30).double()
+torch.testing.assert_close(Sparse(dense) @ x, dense @ x)
+print(_native.build != "portable", *_native.pool())
+"""
+
+
+@pytest.mark.skipif(_native.library is None, reason="needs the native kernels")
+def test_kernels_load_where_no_openmp_is_found():
+    assert run_python("-c", WITHOUT_OPENMP).split() == ["True", "0", "1"]
+
+
+@pytest.mark.parametrize("machine", ["aarch64", "arm64"])
+def test_setup_builds_what_arm_loads(monkeypatch, machine):
+    pytest.importorskip("setuptools", "77")
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert (*runpy.run_path(ROOT / "setup.py")["BUILDS"],) == _native.runnable() == ("neon",)

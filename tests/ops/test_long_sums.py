@@ -16,9 +16,9 @@ from sparsemod._kernels import convolutions
 from sparsemod._kernels.native import shifts
 from sparsemod._kernels.portable import patches
 from tests.helpers import assert_like_dense, densify, ring
-from tests.kernels.conftest import backend  # noqa: F401
+from tests.kernels.conftest import cpu_backend  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = pytest.mark.usefixtures("cpu_backend")
 
 LENGTH = 1 << 17
 # Rows, columns, and how far apart the entries of a row are.

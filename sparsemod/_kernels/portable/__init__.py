@@ -13,6 +13,7 @@ from torch._C import _DisableAutocast
 from sparsemod._kernels.extent import Extent
 from sparsemod._kernels.portable import panels
 from sparsemod._pattern import Pattern
+from sparsemod._pattern.core import with_plain_columns
 from sparsemod._precision import widened
 
 
@@ -21,7 +22,7 @@ def product(
 ) -> Tensor:
     values, x = widened(values), widened(x)
     with _DisableAutocast():
-        return shaped(panels.product(pattern, values, x, extent, transpose), shape)
+        return shaped(panels.product(_readable(pattern), values, x, extent, transpose), shape)
 
 
 def prepared_product(
@@ -38,14 +39,15 @@ def prepared_product(
 
 
 def sampled(pattern: Pattern, a: Tensor, b: Tensor, extent: Extent) -> Tensor:
+    a, b = widened(a), widened(b)
     with _DisableAutocast():
-        return shaped(panels.sampled(pattern, widened(a), widened(b), extent), [pattern.nnz])
+        return shaped(panels.sampled(_readable(pattern), a, b, extent), [pattern.nnz])
 
 
 def gradients(
     pattern: Pattern, values: Tensor, x: Tensor, grad: Tensor, extent: Extent, transpose: bool
 ) -> tuple[Tensor, Tensor]:
-    values, x, grad = map(widened, (values, x, grad))
+    pattern, values, x, grad = _readable(pattern), widened(values), widened(x), widened(grad)
     with _DisableAutocast():
         grad_values, grad_x = panels.gradients(pattern, values, x, grad, extent, transpose)
     return shaped(grad_values, [pattern.nnz]), shaped(grad_x, x.shape)
@@ -57,6 +59,12 @@ def extremes(
     with _DisableAutocast():
         best, winners = panels.extremes(pattern, widened(values), widened(x), extent, largest)
     return shaped(best, shape), shaped(winners.long(), shape)
+
+
+def _readable(pattern: Pattern) -> Pattern:
+    """On an accelerator, a bitmap comes this way so seldom that it keeps no other form."""
+    is_rare = pattern.is_bitmap and pattern.device.type != "cpu"
+    return with_plain_columns(pattern) if is_rare else pattern
 
 
 def shaped(result: Tensor, shape: Sequence[int]) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsemod._kernels.portable import csr
 from sparsemod._pattern import Pattern
+from sparsemod._pattern.indices import INT32_MAX
 
 _ALIGNMENT = 16  # Bytes, for its vector loads.
 
@@ -20,31 +21,30 @@ MOST_COLUMNS = 1 << 19
 def covers(pattern: Pattern, x: Tensor, width: int) -> bool:
     # The algorithm that PyTorch asks it for may add in another order on each run.
     is_allowed = not torch.are_deterministic_algorithms_enabled()
-    return is_allowed and csr.covers(pattern, x, min(width, MOST_COLUMNS))
+    return is_allowed and csr.covers(pattern, x, 1)
 
 
 def product(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
     values, columns = _aligned(values), _columns(pattern)
-    parts = [csr.addmm_product(pattern, values, _aligned(part), columns) for part in _split(x)]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+    if len(parts := _split(pattern, x)) == 1:
+        return csr.addmm_product(pattern, values, _aligned(x), columns)
+    result = x.new_empty(pattern.shape[0], x.shape[1])
+    for target, part in zip(_split(pattern, result), parts, strict=True):
+        target.copy_(csr.addmm_product(pattern, values, _aligned(part), columns))
+    return result
 
 
 def sampled(pattern: Pattern, a: Tensor, b: Tensor) -> Tensor:
-    pairs = zip(map(_aligned, _split(a)), map(_aligned, _split(b)), strict=True)
+    pairs = zip(map(_aligned, _split(pattern, a)), map(_aligned, _split(pattern, b)), strict=True)
     return functools.reduce(
         Tensor.add_, (csr.sampled(pattern, *pair, _columns(pattern)) for pair in pairs)
     )
 
 
-def build_caches(pattern: Pattern) -> None:
-    """All that products in both directions will ask of `pattern`."""
-    for each in (pattern, pattern.transposed()[0]):
-        each.row_pointers()
-        _columns(each)
-
-
-def _split(x: Tensor) -> Sequence[Tensor]:
-    return (x,) if x.shape[1] <= MOST_COLUMNS else x.split(MOST_COLUMNS, dim=1)
+def _split(pattern: Pattern, x: Tensor) -> Sequence[Tensor]:
+    """In runs of columns that fit its grid, and whose elements it can count in int32."""
+    most = min(MOST_COLUMNS, (INT32_MAX - 1) // max(pattern.shape))
+    return (x,) if x.shape[1] <= most else x.split(most, dim=1)
 
 
 def _columns(pattern: Pattern) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsemod._pattern import Pattern
+from sparsemod._pattern.indices import index_dtype
 
 CHUNK_ELEMENTS = 1 << 20
 _ACCELERATOR_CHUNKS = 32  # There, a chunk costs a dozen launches and need not fit a cache.
@@ -64,9 +65,10 @@ def extremes(pattern: Pattern, values: Tensor, x: Tensor, largest: bool) -> tupl
     for _, rows, term in terms():
         best.scatter_reduce_(0, rows[:, None].expand_as(term), term, "amax" if largest else "amin")
 
-    winners = torch.full_like(best, pattern.nnz, dtype=torch.int64)
+    dtype = index_dtype(pattern.nnz)  # MPS cannot scatter the least of int64.
+    winners = torch.full_like(best, pattern.nnz, dtype=dtype)
     for chunk, rows, term in terms():
-        entries = torch.arange(chunk.start, chunk.stop, device=x.device)
+        entries = torch.arange(chunk.start, chunk.stop, dtype=dtype, device=x.device)
         attains = (term == best.index_select(0, rows)) | term.isnan()
         candidates = torch.where(attains, entries[:, None], pattern.nnz)
         winners.scatter_reduce_(0, rows[:, None].expand_as(term), candidates, "amin")

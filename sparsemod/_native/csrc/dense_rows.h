@@ -18,9 +18,17 @@ struct DenseRows {
 template <bool IsLast>
 void expand_row(const Matrix& matrix, const Stored* values, int64_t row, Real* to) {
   RowReader<IsLast> reader(matrix, values, row);
-  int64_t column = 0;
-  for (; column + kLanes < matrix.columns; column += kLanes) store(to + column, reader.at(column));
-  Prefix(matrix.columns - column).store(to + column, reader.at(column));
+  const int64_t last = (matrix.columns - 1) / kStep * kStep;
+  Vec weights[kAbreast];
+  for (int64_t column = 0; column < last; column += kStep) {
+    reader.read(column, weights);
+    UNROLL for (int v = 0; v < kAbreast; ++v) store(to + column + v * kLanes, weights[v]);
+  }
+  reader.read(last, weights);
+  UNROLL for (int v = 0; v < kAbreast; ++v) {
+    const int64_t at = last + v * kLanes, lanes = std::min<int64_t>(kLanes, matrix.columns - at);
+    if (lanes > 0) Prefix(lanes).store(to + at, weights[v]);
+  }
 }
 
 template <class Body>

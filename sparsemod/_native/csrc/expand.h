@@ -6,6 +6,55 @@
 
 namespace sparsemod::TYPED {
 
+constexpr int kStep = kAbreast * kLanes;  // So many positions are expanded at a time.
+
+// Each `expand` fills `to` from the values at `from` for the bits of `mask`, and returns where the
+// next values are. It loads more values than it uses, unless `IsLast` holds it to `end`.
+
+#if defined(__aarch64__)
+// For each mask: which packed byte goes into each byte, where one out of range gives zero; and how
+// many values that takes, because NEON counts bits only by a round trip through a vector register.
+struct Expansions {
+  static constexpr int kMasks = 1 << kStep, kBytes = kStep * sizeof(Stored);
+
+  constexpr Expansions() : picks{}, counts{} {
+    for (int mask = 0; mask < kMasks; ++mask) {
+      int taken = 0;
+      for (int byte = 0; byte < kBytes; ++byte) {
+        picks[mask][byte] = mask >> byte / sizeof(Stored) & 1 ? taken++ : 0xff;
+      }
+      counts[mask] = taken / sizeof(Stored);
+    }
+  }
+
+  alignas(kBytes) uint8_t picks[kMasks][kBytes];
+  uint8_t counts[kMasks];
+};
+
+inline constexpr Expansions kExpansions;
+
+template <bool IsLast>
+INLINE const Stored* expand(const Stored* from, const Stored* end, uint64_t mask, Vec (&to)[2]) {
+  uint8_t last_values[Expansions::kBytes] = {};
+  const auto* packed = reinterpret_cast<const uint8_t*>(from);
+  if (IsLast && end - from < kStep) {
+    std::memcpy(last_values, from, (end - from) * sizeof(Stored));
+    packed = last_values;
+  }
+  const uint8_t* const picks = kExpansions.picks[mask];
+  if constexpr (kIsHalf) {  // One lookup serves both vectors if it comes before the widening.
+    constexpr bool kIsBrain = std::is_same_v<Stored, bfloat16>;
+    const auto raw = uint16x8_t(vqtbl1q_u8(vld1q_u8(packed), vld1q_u8(picks)));
+    to[0] = widened<Stored>(vget_low_u16(raw));
+    to[1] = kIsBrain ? Vec(vshll_high_n_u16(raw, 16)) : Vec(vcvt_high_f32_f16(float16x8_t(raw)));
+  } else {
+    const uint8x16x2_t table = vld1q_u8_x2(packed);
+    UNROLL for (int v = 0; v < 2; ++v) to[v] = Vec(vqtbl2q_u8(table, vld1q_u8(picks + 16 * v)));
+  }
+  return from + pinned(kExpansions.counts)[mask];
+}
+
+#else
 constexpr unsigned kAllLanes = (1u << kLanes) - 1;
 
 #if !defined(__AVX512F__)
@@ -45,25 +94,29 @@ INLINE Vec expanded(Vec packed, unsigned mask) {
 #endif
 }
 
-// Reads a row of a bitmap from left to right. A vector's worth of values is loaded at each step,
-// so near the end of all values, `IsLast` has to stop that from running past them.
+template <bool IsLast>
+INLINE const Stored* expand(const Stored* from, const Stored*, uint64_t mask, Vec (&to)[1]) {
+  // GCC would count in a 16-bit register, which makes each reader wait for the one before it.
+  uint64_t widened_mask = mask;
+  asm("" : "+r"(widened_mask));
+  const int64_t count = __builtin_popcountll(widened_mask);
+  to[0] = expanded(!IsLast ? load(from) : count ? Prefix(count).load(from) : Vec{}, mask);
+  return from + count;
+}
+#endif
+
+// Reads a row of a bitmap from left to right. Up to `kStep` values are loaded at each step, so near
+// the end of all values, `IsLast` has to stop that from running past them.
 template <bool IsLast>
 struct RowReader {
   RowReader() = default;
   RowReader(const Matrix& matrix, const Stored* values, int64_t row)
-      : bits(matrix.bits(row)), next(values + matrix.pointers[row]) {}
+      : bits(matrix.bits(row)), next(values + matrix.pointers[row]), end(values + matrix.nnz()) {}
 
-  INLINE Vec at(int64_t column) {
-    using Mask = std::conditional_t<kLanes == 16, uint16_t, uint8_t>;
-    const unsigned mask =
-        load_bytes<Mask>(bits + uint64_t(column) / 8) >> (kLanes < 8 ? column & 7 : 0) & kAllLanes;
-    // GCC would count in a 16-bit register, which makes each reader wait for the one before it.
-    uint64_t widened_mask = mask;
-    asm("" : "+r"(widened_mask));
-    const int64_t count = __builtin_popcountll(widened_mask);
-    const Vec packed = !IsLast ? load(next) : count ? Prefix(count).load(next) : Vec{};
-    next += count;
-    return expanded(packed, mask);
+  INLINE void read(int64_t column, Vec (&to)[kAbreast]) {
+    using Mask = std::conditional_t<kStep == 16, uint16_t, uint8_t>;
+    const unsigned word = load_bytes<Mask>(bits + uint64_t(column) / 8);
+    next = expand<IsLast>(next, end, (word >> (kStep < 8 ? column & 7 : 0)) % (1u << kStep), to);
   }
 
   // The values are read once and in order, but a row is too short for the hardware to notice.
@@ -72,13 +125,13 @@ struct RowReader {
   }
 
   const uint8_t* bits;
-  const Stored* next;
+  const Stored *next, *end;
 };
 
 // The first row that a `RowReader` has to read with `IsLast`.
 inline int64_t first_last_row(const Matrix& matrix) {
   const int32_t* const ends = matrix.pointers + 1;
-  return std::upper_bound(ends, ends + matrix.rows, matrix.nnz() - kLanes) - ends;
+  return std::upper_bound(ends, ends + matrix.rows, matrix.nnz() - kStep) - ends;
 }
 
 }  // namespace sparsemod::TYPED

@@ -11,7 +11,7 @@
 
 namespace sparsemod::TYPED {
 
-constexpr int kTokens = 4, kRows = kVectorBytes == 64 ? 4 : 2;
+constexpr int kTokens = 4, kRows = kRegisters / 8;
 constexpr int64_t kLongestSum = 256;  // So many terms are added in `Real`, and those sums in double.
 
 struct FewTokens {
@@ -46,18 +46,21 @@ void multiply_block(const Tokens t, int64_t row, int64_t step, int64_t token) {
     }
     const int64_t end =
         Transposed ? t.matrix.columns : std::min(column + kLongestSum * kLanes, t.matrix.columns);
-    for (; column < end; column += kLanes) {
-      Vec weights[Rows];
+    for (; column < end; column += kStep) {
+      Vec weights[Rows][kAbreast];
       UNROLL for (int r = 0; r < Rows; ++r) {
         readers[r].prefetch(1024);
-        weights[r] = readers[r].at(column);
+        readers[r].read(column, weights[r]);
       }
       UNROLL for (int k = 0; k < Count; ++k) {
-        Vec piece = load(Transposed ? y + k * t.y_stride + column : x + k * t.x_stride + column);
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          Transposed ? piece += weights[r] * held[r][k] : held[r][k] += weights[r] * piece;
+        UNROLL for (int v = 0; v < kAbreast; ++v) {
+          const int64_t at = column + v * kLanes;
+          Vec piece = load(Transposed ? y + k * t.y_stride + at : x + k * t.x_stride + at);
+          UNROLL for (int r = 0; r < Rows; ++r) {
+            Transposed ? piece += weights[r][v] * held[r][k] : held[r][k] += weights[r][v] * piece;
+          }
+          if (Transposed) store(y + k * t.y_stride + at, piece);
         }
-        if (Transposed) store(y + k * t.y_stride + column, piece);
       }
     }
     if (Transposed) return;

@@ -2,6 +2,7 @@
 //
 // A second OpenMP runtime would fight PyTorch's for the cores, so none is linked. Python finds the
 // entry point of the one that PyTorch loaded and passes it in, with the thread count, on each call.
+// If it finds none, the count is 1.
 #pragma once
 
 #include <atomic>

@@ -15,7 +15,7 @@
 
 namespace sparsemod::TYPED {
 
-constexpr int kMaxVectors = 4;
+constexpr int kMaxVectors = 4 * kAbreast;
 
 inline int64_t tiles_per_task(int64_t columns, int64_t width, int64_t tasks) {
   const int64_t room =

@@ -69,7 +69,7 @@ void sweep_panels(const Shifted& s, Range rows, int64_t first, int32_t* cursors)
 }
 
 inline void sweep_runs(const Shifted& s) {
-  constexpr int kForOne = 8, kForBoth = kVectorBytes == 64 ? 8 : 4;  // As registers allow.
+  constexpr int kForOne = 8, kForBoth = kRegisters / 4;
   const auto sweep = !s.dots     ? sweep_panels<kForOne, true, false>
                      : !s.values ? sweep_panels<kForOne, false, true>
                                  : sweep_panels<kForBoth, true, true>;

@@ -22,6 +22,13 @@ constexpr int kVectorBytes = 16;
 #endif
 constexpr int kLanes = kVectorBytes / sizeof(Real);
 
+// NEON's vectors are short but its registers are many, so kernels take them two at a time.
+#if defined(__aarch64__)
+constexpr int kRegisters = 32, kAbreast = 2;
+#else
+constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16, kAbreast = 1;
+#endif
+
 template <class T, int Lanes>
 struct VectorOf {
   typedef T Type __attribute__((vector_size(sizeof(T) * Lanes)));
@@ -69,6 +76,9 @@ INLINE Vec widened(V halves) {
   const auto raw = bits_as<__m128i>(halves);
   return kIsBrain ? Vec(_mm256_slli_epi32(_mm256_cvtepu16_epi32(raw), 16))
                   : Vec(_mm256_cvtph_ps(raw));
+#elif defined(__aarch64__)
+  const auto raw = bits_as<uint16x4_t>(halves);
+  return kIsBrain ? Vec(vshll_n_u16(raw, 16)) : Vec(vcvt_f32_f16(vreinterpret_f16_u16(raw)));
 #else
   if (kIsBrain) return Vec(__builtin_convertvector(halves, IntVec) << 16);
   Vec v;
@@ -88,6 +98,8 @@ INLINE Halves narrowed(Vec v) {
     return bits_as<Halves>(_mm512_cvtps_ph(__m512(v), _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
     return bits_as<Halves>(_mm256_cvtps_ph(__m256(v), _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+    return bits_as<Halves>(vcvt_f16_f32(float32x4_t(v)));
 #else
     Halves halves;
     UNROLL for (int i = 0; i < kLanes; ++i) halves[i] = Half(v[i]).bits;

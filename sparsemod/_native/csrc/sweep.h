@@ -16,7 +16,7 @@ namespace sparsemod::TYPED {
 
 // The widest panels, in numbers. A packed one keeps its sums and its partner's row in registers.
 // In place, each further pass over a row of x costs more than some spills do.
-constexpr int kWidestPacked = 4 * kLanes, kWidestInPlace = 8 * kLanes;
+constexpr int kWidestPacked = 4 * kAbreast * kLanes, kWidestInPlace = 8 * kLanes;
 
 // Rows of numbers, `stride` apart, of which `data` is row number `first`.
 template <class Float>

@@ -8,6 +8,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define JOIN_EXPANDED(a, b) a##b
@@ -41,6 +43,10 @@ struct bfloat16 {
 struct float16 {
   float16() = default;
   float16(float number) {
+#if defined(__aarch64__)
+    const __fp16 half = number;
+    std::memcpy(&bits, &half, sizeof bits);
+#else
     const auto all = bits_as<uint32_t>(number), size = all & 0x7fffffff;
     if (size >= 0x47800000) {  // 2^16, infinity or NaN
       bits = number != number ? 0x7e00 : 0x7c00;
@@ -50,10 +56,15 @@ struct float16 {
       bits = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
     }
     bits |= all >> 16 & 0x8000;
+#endif
   }
   operator float() const {
 #if defined(__F16C__)
     return _cvtsh_ss(bits);
+#elif defined(__aarch64__)
+    __fp16 half;
+    std::memcpy(&half, &bits, sizeof bits);
+    return half;
 #else
     const uint32_t size = bits & 0x7fff, sign = uint32_t(bits & 0x8000) << 16;
     const float magnitude =

@@ -1,0 +1,182 @@
+"""What takes an `edge_index` in PyG gives the numbers of a graph's source, or raises."""
+
+import copy
+import inspect
+import pickle
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from sparsemod import Sparse, SparseParameter
+from tests.helpers import ring, run_python, scattered
+
+pyg = pytest.importorskip("torch_geometric.nn")
+from torch_geometric import EdgeIndex, transforms, utils  # noqa: E402
+from torch_geometric.data import Data  # noqa: E402
+from torch_geometric.loader import NeighborLoader  # noqa: E402
+from torch_geometric.nn.conv.gcn_conv import gcn_norm  # noqa: E402
+
+MATRICES = scattered(7, 7, 0.3, seed=1), ring(), scattered(2, 6, 0.5, seed=1)
+NEED_OTHER_PACKAGES = {"dropout_path", "get_ppr", "to_cugraph", "to_networkit"}
+READ_A_MATRIX = {
+    *("add_remaining_self_loops", "add_self_loops", "remove_self_loops"),
+    *("assortativity", "homophily"),
+}
+FUNCTIONS = [
+    name
+    for name in sorted({*utils.__all__} - NEED_OTHER_PACKAGES - {"trim_to_layer"})
+    if "edge_index" in inspect.signature(getattr(utils, name)).parameters
+]
+X = torch.randn(7, 4, generator=torch.Generator().manual_seed(0))
+SORTED = MATRICES[0].nonzero().T
+
+
+def from_edges(indices, role=Sparse, size=(7, 7)):
+    return role(EdgeIndex(indices, sparse_size=size))
+
+
+def call(name, graph, nodes, **known):
+    function, few = getattr(utils, name), torch.tensor([0, 1])
+    known |= {
+        "subset": (few, few) if name == "bipartite_subgraph" else few,
+        "node_idx": 1,
+        "num_hops": 2,
+        "y": torch.arange(nodes) % 2,
+        "batch": torch.zeros(nodes, dtype=torch.int64),
+    }
+    if name == "normalized_cut":
+        known["edge_attr"] = torch.tensor(2.0)
+    parameters = inspect.signature(function).parameters
+    torch.manual_seed(0)
+    random.seed(0)
+    result = function(edge_index=graph, **{key: known[key] for key in known if key in parameters})
+    if getattr(result, "layout", torch.strided) != torch.strided:
+        return result.to_dense()
+    return result.toarray() if hasattr(result, "toarray") else result
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_function_gives_the_numbers_of_the_edge_index_and_misreads_no_other_form(name):
+    for matrix in MATRICES:
+        indices, nodes = matrix.nonzero().T, max(matrix.shape)
+        actual = call(name, from_edges(indices, size=matrix.shape), nodes)
+        expected = call(name, indices.flip(0), nodes, num_nodes=nodes)
+        assert_close(actual, expected, equal_nan=True)
+        others = Sparse(matrix), Sparse((matrix != 0).long()), Sparse.from_dense(matrix)
+        for other in others if name not in READ_A_MATRIX else ():
+            with pytest.raises(NotImplementedError, match=rf"{name}.*indices\(\).flip"):
+                call(name, other, nodes)
+
+
+def test_edges_are_never_matched_with_others():
+    shuffled = SORTED.flip(1)
+    graph = from_edges(shuffled)
+    assert_close(utils.to_undirected(graph), utils.to_undirected(shuffled))
+    with pytest.raises(NotImplementedError, match="order"):
+        utils.dropout_edge(graph)
+    with pytest.raises(NotImplementedError, match="order"):
+        utils.coalesce(graph, torch.rand(SORTED.shape[1]))
+
+
+def test_values_are_never_dropped():
+    graph = from_edges(SORTED, SparseParameter)
+    weights = torch.arange(49.0).view(7, 7)
+    (utils.to_dense_adj(graph)[0] * weights).sum().backward()
+    assert_close(graph.grad.values(), weights.T[tuple(SORTED)])
+    assert utils.contains_self_loops(graph) == bool((SORTED[0] == SORTED[1]).any())
+    for function in (utils.dropout_edge, utils.to_undirected):
+        with pytest.raises(NotImplementedError, match="drop the values"):
+            function(graph)
+
+
+def test_pooling():
+    pool, batch = pyg.TopKPooling(4), torch.zeros(7, dtype=torch.int64)
+    actual, expected = (pool(X, each, batch=batch) for each in (from_edges(SORTED), SORTED.flip(0)))
+    assert_close(actual, expected)
+    with pytest.raises(NotImplementedError, match="list of edges"):
+        pool(X, Sparse((ring(7) != 0).long()), batch=batch)
+
+
+def test_data_and_transforms_neither_skip_nor_misread_a_graph():
+    with pytest.raises(NotImplementedError, match="Transform the data first"):
+        transforms.ToUndirected()(Data(x=X, adj_t=from_edges(SORTED)))
+    data = Data(x=X[:5], edge_index=Sparse(ring()))
+    with pytest.raises(NotImplementedError, match="Transform the data first"):
+        transforms.TwoHop()(data)
+    for method in (data.has_self_loops, data.is_sorted, data.is_coalesced):
+        with pytest.raises(NotImplementedError, match="as `adj_t`"):
+            method()
+    assert transforms.NormalizeFeatures()(data).edge_index is data.edge_index
+
+
+def test_gcn_norm_of_integers():
+    counts = (MATRICES[0] != 0) * 2
+    actual, expected = (gcn_norm(Sparse.from_dense(each)) for each in (counts, counts.float()))
+    assert_close(actual.to_dense(), expected.to_dense())
+
+
+class Sage(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = pyg.SAGEConv(4, 2)
+
+    def forward(self, x, edge_index):
+        return self.conv(x, edge_index)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("form", [from_edges, Sparse.from_edge_index])
+def test_to_hetero_with_bases(form, count):
+    indices = {("a", "x", "a"): SORTED, ("a", "y", "a"): ring(7).nonzero().T}
+    indices = dict([*indices.items()][:count])
+    model = pyg.to_hetero_with_bases(Sage(), (["a"], [*indices]), num_bases=2)
+    expected = model({"a": X}, {key: each.flip(0) for key, each in indices.items()})
+    graphs = {key: form(each) for key, each in indices.items()}
+    assert_close(model({"a": X}, graphs), expected)
+    assert_close(copy.deepcopy(model)({"a": X}, graphs), expected)
+    with pytest.raises(NotImplementedError, match="list of edges"):
+        model({"a": X}, dict.fromkeys(indices, Sparse(ring(7))))
+
+
+@pytest.mark.parametrize("form", [from_edges, Sparse.from_edge_index])
+def test_loader_counts_an_edge_as_often_as_it_drew_it(form):
+    data = Data(x=X, adj_t=form(SORTED), edge_attr=torch.rand(SORTED.shape[1], 4))
+    batch = next(iter(NeighborLoader(data, [5, 3], replace=True, batch_size=3)))
+    places = torch.zeros(7, dtype=torch.int64).index_put(
+        (batch.n_id,), torch.arange(len(batch.n_id))
+    )
+    drawn = places[SORTED[:, batch.e_id]].flip(0)
+    assert len(batch.e_id.unique()) < len(batch.e_id)
+    conv = pyg.SAGEConv(4, 2)
+    assert_close(conv(batch.x, batch.adj_t), conv(batch.x, drawn))
+    conv = pyg.GINEConv(torch.nn.Identity())
+    if form is from_edges:
+        actual, expected = (conv(batch.x, each, batch.edge_attr) for each in (batch.adj_t, drawn))
+        assert_close(actual, expected)
+    else:
+        with pytest.raises(NotImplementedError):
+            conv(batch.x, batch.adj_t, batch.edge_attr)
+
+
+def test_wrapped_functions_still_pickle():
+    assert pickle.loads(pickle.dumps(utils.to_undirected)) is utils.to_undirected
+
+
+SCRIPTED_BEFORE_AND_AFTER = """
+import torch
+from torch_geometric.nn import ChebConv, GCNConv, SGConv, TopKPooling
+x, edges = torch.randn(3, 4), torch.tensor([[0, 1, 2], [1, 2, 2]])
+torch.jit.script(GCNConv(4, 2))
+import sparsemod
+for layer in SGConv(4, 2), GCNConv(4, 2), ChebConv(4, 2, 2), TopKPooling(4):
+    torch.testing.assert_close(torch.jit.script(layer)(x, edges), layer(x, edges))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.torchscript
+def test_dense_layers_script_with_overloads_that_were_compiled_before_the_wraps():
+    run_python("-W", "ignore", "-c", SCRIPTED_BEFORE_AND_AFTER)

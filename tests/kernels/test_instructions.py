@@ -1,0 +1,76 @@
+"""What each build does with instructions of its own, for every input that those can get."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from sparsemod import _kernels, _native
+from sparsemod._kernels.native import sweeps
+from sparsemod._pattern import Pattern
+from sparsemod._pattern.core import compact
+from sparsemod._pattern.encodings import BITMAP
+from tests.kernels.oracle import FLOATING, dense, draw
+
+
+@pytest.fixture(autouse=True)
+def library(build, monkeypatch):
+    monkeypatch.setattr(_native, "library", build)
+
+
+def bitmap(mask):
+    pattern = compact(mask.nonzero().t(), mask.shape)
+    assert pattern.encoding.column_bytes == BITMAP
+    return pattern
+
+
+def every_number(dtype):
+    return torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+
+
+def expanded(pattern, values):
+    wide = torch.promote_types(values.dtype, torch.float32)
+    panel = torch.full(pattern.shape, torch.nan, dtype=wide)
+    sweeps.to_dense_rows(pattern, values, slice(0, len(panel)), panel)
+    return panel
+
+
+@pytest.mark.parametrize("dtype", FLOATING)
+def test_every_mask_expands(dtype):
+    mask = (torch.arange(2**16)[:, None] >> torch.arange(16) & 1).view(-1, 1024)
+    pattern = bitmap(mask)
+    values = draw(pattern.nnz, dtype=dtype)
+    assert torch.equal(expanded(pattern, values).double(), dense(pattern, values.double()))
+
+
+@pytest.mark.parametrize("dtype", FLOATING)
+@pytest.mark.parametrize("extra", range(17))
+def test_any_end_of_a_row_and_of_the_values(extra, dtype):
+    mask = torch.rand(150, 240 + extra) < 0.7
+    mask[-3:] = False
+    mask[-2, mask.shape[1] - extra :] = True
+    pattern = bitmap(mask)
+    values = torch.randint(1, 64, (pattern.nnz,)).to(dtype)  # Whole numbers add up exactly.
+    matrix = dense(pattern, values.double())
+    assert torch.equal(expanded(pattern, values).double(), matrix)
+    for transpose, factor in ((False, matrix.T), (True, matrix)):
+        x = torch.randint(-3, 4, (1 + extra % 5, len(factor))).to(dtype)
+        expected = x.double() @ factor
+        result = sweeps.few_tokens(pattern, values, x, (len(x), 1), transpose, [*expected.shape])
+        assert torch.equal(result, expected.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_half_number_widens_exactly_and_spares_its_neighbours(dtype):
+    pattern, values = bitmap(torch.tensor([1, 0]).repeat(256, 256)), every_number(dtype)
+    expected = dense(pattern, values.float())
+    assert_close(expanded(pattern, values), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("factor", [1, 0.75, -1.5, 1 + 2**-7])
+@pytest.mark.parametrize("shape", [(2**16, 1), (1, 2**16)], ids=["one by one", "in vectors"])
+def test_every_half_number_rounds_as_in_pytorch(shape, factor, dtype):
+    size, x = shape[0], every_number(dtype).view(shape)
+    diagonal = Pattern.checked(torch.arange(size).repeat(2, 1), (size, size))
+    result = _kernels.matmul(diagonal, torch.full((size,), factor, dtype=dtype), x)
+    assert_close(result, (factor * x.double()).to(dtype), rtol=0, atol=0, equal_nan=True)
