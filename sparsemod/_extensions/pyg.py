@@ -18,7 +18,8 @@ from torch.torch_version import TorchVersion
 
 from sparsemod._errors import unsupported
 from sparsemod._extensions import pyg_layers, pyg_samplers, pyg_utils, torch_sparse
-from sparsemod._extensions.pyg_layers import beside, edge_list, has_graph, is_graph, view_of
+from sparsemod._extensions.pyg_guard import is_graph
+from sparsemod._extensions.pyg_layers import beside, edge_list, has_graph, view_of
 from sparsemod._ops.operands import colocate
 from sparsemod._patches import patch
 from sparsemod._patches.processes import refuse_history_in_worker

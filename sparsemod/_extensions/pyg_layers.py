@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sparsemod._errors import unsupported
+from sparsemod._extensions.pyg_guard import is_graph, require_wrapped
 from sparsemod._pattern.core import exported
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.tracing import never_compile_alone, uncompiled
@@ -64,10 +65,6 @@ def view_of(graph: Sparse) -> Any:
     return _view_class(graph)
 
 
-def is_graph(value: object) -> bool:
-    return isinstance(value, Sparse) and value._pattern.sparse_dim == 2
-
-
 def has_graph(arguments: Sequence[Any]) -> bool:
     for each in arguments:  # Dense programs pay for this, and `any` is slower.
         if type(each) is not Tensor and (is_graph(each) or isinstance(each, views.View)):
@@ -77,6 +74,7 @@ def has_graph(arguments: Sequence[Any]) -> bool:
 
 def edge_list(graph: Sparse) -> tuple[Tensor, Tensor | None]:
     """The `edge_index` that the `adj_t` stands for, and its values if it has any."""
+    require_wrapped()
     edges = exported(graph._pattern.coordinates()).flip(0)
     if not lacks_values(graph):
         sources.require_distinct(graph, "PyG")

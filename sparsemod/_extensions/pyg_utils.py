@@ -12,7 +12,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sparsemod._errors import unsupported
-from sparsemod._extensions.pyg_layers import check_order, edge_list, has_graph, is_graph, view_of
+from sparsemod._extensions.pyg_guard import AS_LIST, is_graph, takes_lists, watch
+from sparsemod._extensions.pyg_layers import check_order, edge_list, has_graph, view_of
 from sparsemod._patches import patch
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.tracing import uncompiled
@@ -38,7 +39,6 @@ _SKIP = """
     AddRemainingSelfLoops AddSelfLoops Pad RemoveDuplicatedEdges RemoveIsolatedNodes
     RemoveSelfLoops ToUndirected
 """.split()
-_AS_LIST = "Pass `adj_t.indices().flip(0)`, which is in the order of `adj_t.values()`."
 
 
 def wrap_all(feature: patch.Feature) -> None:
@@ -53,6 +53,7 @@ def wrap_all(feature: patch.Feature) -> None:
         if name in _OF_BASES:
             wraps[function] = patch.Wrap(name, _on_relations, _has_graphs)
     patch.wrap_functions(wraps, feature)
+    watch([*wraps, *(getattr(*patch.locate(each.target)) for each in feature.wraps)])
     stores = sys.modules["torch_geometric.data.storage"].EdgeStorage
     for name in _OF_STORES:
         if patch.is_unwrapped(vars(stores).get(name)):
@@ -76,7 +77,7 @@ def _on_edges(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         _put_list(name, given, graph)
     elif isinstance(graph, Sparse):
         if "SparseTensor" not in str(signature.parameters["edge_index"].annotation):
-            raise _takes_lists(name)
+            raise takes_lists(name)
         given["edge_index"] = view_of(graph)
     return original(*call.args, **call.kwargs)
 
@@ -112,7 +113,7 @@ def _relation(graph: Any) -> Any:
     if not isinstance(graph, Sparse):
         return graph
     if form_of(graph) is None:
-        raise _takes_lists(name)
+        raise takes_lists(name)
     if not lacks_values(graph):
         raise _drops_values(name)
     if form_of(graph) == SPARSE_TENSOR:
@@ -138,12 +139,8 @@ def check_transform(name: str, store: Any) -> None:
         raise unsupported(name, "of PyG takes a list of edges, and no matrix", way_out)
 
 
-def _takes_lists(name: str) -> NotImplementedError:
-    return unsupported(name, "of PyG takes a list of edges, and no matrix", _AS_LIST)
-
-
 def _drops_values(name: str) -> NotImplementedError:
-    return unsupported(name, "of PyG would drop the values of this graph", _AS_LIST)
+    return unsupported(name, "of PyG would drop the values of this graph", AS_LIST)
 
 
 def _require_order(name: str, graph: Any) -> None:
@@ -152,5 +149,5 @@ def _require_order(name: str, graph: Any) -> None:
             name,
             "of PyG goes by the order of the edges, and this graph has not kept that of the "
             "EdgeIndex that it was made from",
-            _AS_LIST,
+            AS_LIST,
         )

@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from sparsemod._precision import gathered, summed, widened
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import functions_named, implements, writes
 from sparsemod._tensor.sparse import (
+    HANDLERS,
     ON_GRAPH,
     STEPS,
     call_handler,
@@ -119,6 +120,25 @@ def _rule(*funcs: Any) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def precede(func: Any, check: Callable[..., None]) -> None:
+    """Have `check` see the positional arguments of each call of `func`, on a graph or a matrix."""
+    handler, rule = HANDLERS[func], _RULES.get(func)
+
+    @wraps(handler)
+    def checked_handler(*args: Any, **kwargs: Any) -> Any:
+        check(*args)
+        return handler(*args, **kwargs)
+
+    HANDLERS[func] = checked_handler
+    if rule is not None:
+
+        def checked_rule(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+            check(*args)
+            return rule(func, *args, **kwargs)
+
+        _RULES[func] = checked_rule
 
 
 def _without_values(result: Sparse, graph: Sparse) -> Sparse:

@@ -17,6 +17,8 @@ from torch_geometric import EdgeIndex, transforms, utils  # noqa: E402
 from torch_geometric.data import Data  # noqa: E402
 from torch_geometric.loader import NeighborLoader  # noqa: E402
 from torch_geometric.nn.conv.gcn_conv import gcn_norm  # noqa: E402
+from torch_geometric.utils._trim_to_layer import trim_adj  # noqa: E402
+from torch_geometric.utils.num_nodes import maybe_num_nodes_dict  # noqa: E402
 
 MATRICES = scattered(7, 7, 0.3, seed=1), ring(), scattered(2, 6, 0.5, seed=1)
 NEED_OTHER_PACKAGES = {"dropout_path", "get_ppr", "to_cugraph", "to_networkit"}
@@ -37,8 +39,8 @@ def from_edges(indices, role=Sparse, size=(7, 7)):
     return role(EdgeIndex(indices, sparse_size=size))
 
 
-def call(name, graph, nodes, **known):
-    function, few = getattr(utils, name), torch.tensor([0, 1])
+def call(name, graph, nodes, function=None, **known):
+    function, few = function or getattr(utils, name), torch.tensor([0, 1])
     known |= {
         "subset": (few, few) if name == "bipartite_subgraph" else few,
         "node_idx": 1,
@@ -69,6 +71,74 @@ def test_function_gives_the_numbers_of_the_edge_index_and_misreads_no_other_form
         for other in others if name not in READ_A_MATRIX else ():
             with pytest.raises(NotImplementedError, match=rf"{name}.*indices\(\).flip"):
                 call(name, other, nodes)
+
+
+def in_every_form():
+    """Among them, matrices of integers with two rows, which pass for a list of edges."""
+    for matrix in MATRICES:
+        marks = (matrix != 0).long()
+        yield from (Sparse(matrix), Sparse(marks), Sparse.from_dense(marks))
+        yield from_edges(matrix.nonzero().T, size=matrix.shape)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_reference_from_before_the_wraps_refuses_a_graph_and_takes_a_list(name):
+    earlier = getattr(utils, name).__wrapped__
+    for graph in in_every_form():
+        nodes = max(graph.shape)
+        for known in ({}, {"num_nodes": nodes, "size": (nodes, nodes)}, {"training": False}):
+            if name in ("dropout_adj", "add_random_edge") and "training" in known:
+                continue  # They hand the graph back unread.
+            with pytest.raises(NotImplementedError, match=r"import sparsemod|indices\(\).flip"):
+                call(name, graph, nodes, earlier, **known)
+    assert_close(call(name, SORTED, 7, earlier), call(name, SORTED, 7), equal_nan=True)
+
+
+def trim(function, graph):
+    return function(graph, 1, [1, 1], [1, 1], [1])
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("eager", marks=pytest.mark.slow)])
+def test_earlier_references_to_functions_with_a_wrap_of_their_own(backend):
+    calls = [
+        lambda graph: trim(trim_adj.__wrapped__, graph),
+        lambda graph: gcn_norm.__wrapped__(graph),
+        lambda graph: gcn_norm.__wrapped__(graph, num_nodes=5, add_self_loops=False),
+        lambda graph: utils.contains_self_loops.__wrapped__(graph),
+    ]
+    for function in calls:
+        for graph in (Sparse(ring()), Sparse.from_dense(ring())):
+            torch._dynamo.reset()
+            # The compiler reports it as an error of its own. Both are a RuntimeError.
+            with pytest.raises(RuntimeError, match="before `import sparsemod`"):
+                (torch.compile(function, backend=backend) if backend else function)(graph)
+
+
+STORED_FIRST = """
+import functools, pytest, torch
+from torch_geometric import utils
+stored = functools.partial(utils.add_remaining_self_loops, num_nodes=3)
+from sparsemod import Sparse
+edges = torch.tensor([[0, 1, 2], [1, 2, 0]])
+assert stored(edges)[0].tolist() == [[0, 1, 2, 0, 1, 2], [1, 2, 0, 0, 1, 2]]
+with pytest.raises(NotImplementedError, match="add_remaining_self_loops.*import sparsemod"):
+    stored(Sparse(edges))
+"""
+
+
+@pytest.mark.slow
+def test_function_that_was_stored_before_the_import():
+    run_python("-W", "ignore", "-c", STORED_FIRST)
+
+
+def test_the_rest_of_pyg_takes_no_rows_for_a_list_of_edges():
+    counts = torch.tensor([[0, 5, 0], [1, 0, 0], [0, 0, 2]])
+    for graph in (Sparse(counts), Sparse.from_dense(counts)):
+        with pytest.raises(NotImplementedError, match="maybe_num_nodes_dict.*list of edges"):
+            maybe_num_nodes_dict({("a", "to", "b"): graph})
+    edge_index = Sparse(counts)  # The user's own code gets its row, under any name.
+    assert torch.equal(edge_index[0], counts[0])
 
 
 def test_edges_are_never_matched_with_others():
