@@ -398,3 +398,50 @@ def test_scipy_sums_the_duplicates_of_a_list():
 def test_bad_argument_of_a_constructor_is_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda A: A.remove_diag(),
+        lambda A: A[1:, 1:],
+        lambda A: A.keep(A.values() < 2),
+        lambda A: A.saint_subgraph(torch.tensor([1, 2]))[0],
+    ],
+)
+def test_ones_that_are_cut_from_loaded_values_are_values(cut):
+    weights = torch.tensor([[5.0, 0, 0], [0, 0, 1], [0, 1, 0]])
+    module = torch.nn.Module()
+    module.A = SparseBuffer.from_dense(weights, has_value=False)
+    assert not cut(module.A).has_value()
+    saved = torch.nn.Module()
+    saved.A = SparseBuffer.from_dense(weights)
+    module.load_state_dict(saved.state_dict())
+    part = cut(module.A)
+    assert_close(part.to_symmetric().to_dense(), part.to_dense() + part.to_dense().T)
+    module.A.data.fill_(1)
+    assert not cut(module.A).has_value()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda A: A.coo(),
+        lambda A: A.csr(),
+        lambda A: A.csc(),
+        lambda A: A.storage.rowcount(),
+        lambda A: A.mul_nnz(torch.ones(2)),
+        lambda A: A.add_nnz(torch.zeros(2)),
+        lambda A: A.index_select_nnz(torch.arange(2)),
+    ],
+)
+def test_duplicates_of_an_edge_index_are_not_dropped(call):
+    edges = pytest.importorskip("torch_geometric").EdgeIndex(torch.tensor([[0, 0, 1], [1, 1, 0]]))
+    with pytest.raises(NotImplementedError, match="duplicate"):
+        call(Sparse(edges))
+    call(Sparse(edges).coalesce())
+
+
+def test_from_edge_index_takes_no_matrix_for_a_list():
+    with pytest.raises(TypeError, match=r"indices\(\)"):
+        Sparse.from_edge_index(Sparse(torch.tensor([[0, 1, 2], [1, 2, 0]])))

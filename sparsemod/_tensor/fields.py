@@ -27,6 +27,7 @@ class _OfValues:
     _digests: Any = None  # The `SharedDigests` of its state dicts.
     _shared_values: Tensor | None = None  # What `storage.value()` gave, which may be made to train.
     _was_written = False  # Whether a graph without values was last seen with others than its ones.
+    _seen_version: int | None = None  # The version counter of the values at that time.
 
 
 class _OfObject:

@@ -77,6 +77,11 @@ class Constructors:
         if not isinstance(edge_index, Tensor) or edge_index.dim() != 2 or len(edge_index) != 2:
             came = tuple(edge_index.shape) if hasattr(edge_index, "shape") else type(edge_index)
             raise ValueError(f"`edge_index` must be a tensor of shape (2, E), but got {came}.")
+        if edge_index.layout != torch.strided:
+            raise TypeError(
+                "`edge_index` must be a dense list of edges, such as `W.indices()`, but got a "
+                "sparse tensor."
+            )
         return cls(row=edge_index[0], col=edge_index[1], value=edge_attr, sparse_sizes=sparse_sizes)
 
     @classmethod

@@ -164,7 +164,7 @@ class TorchSparseMethods:
 
     def csc(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Column pointer, rows and values, in column order."""
-        require_every_entry(self, "csc")
+        sources.require_distinct(self, "csc")
         transpose, order = self._by_rows("csc").transposed()
         values = None if lacks_values(self) else self.values().index_select(0, order)
         return exported(transpose.row_pointers()), exported(transpose.along(1)), values
@@ -229,12 +229,14 @@ class TorchSparseMethods:
 
     def add_nnz(self, other: Tensor, layout: str | None = None) -> Self:
         """With `other` added to the values."""
+        sources.require_distinct(self, "add_nnz")
         if lacks_values(self):
             return self.set_value(other + 1, layout)
         return self.set_value(self.values() + other.to(self.values().dtype), layout)
 
     def mul_nnz(self, other: Tensor, layout: str | None = None) -> Self:
         """With the values multiplied by `other`."""
+        sources.require_distinct(self, "mul_nnz")
         if lacks_values(self):
             return self.set_value(other, layout)
         return self.set_value(self.values() * other.to(self.values().dtype), layout)
@@ -262,7 +264,7 @@ class TorchSparseMethods:
     def index_select_nnz(self, idx: Tensor, layout: str | None = None) -> Self:
         """The entries with these numbers, sorted by row. One that is named twice is doubled."""
         formats.check_layout(layout)
-        require_every_entry(self, "index_select_nnz")
+        sources.require_distinct(self, "index_select_nnz")
         pattern = self._by_rows("index_select_nnz")
         if idx.dim() != 1 or idx.dtype not in INTEGER_DTYPES:
             came = f"the dtype {idx.dtype} and the shape {tuple(idx.shape)}"
@@ -414,12 +416,10 @@ class TorchSparseMethods:
         """With each position once. A graph without values stays one."""
         if not sources.has_duplicates(self):
             return self
-        if is_bare := lacks_values(self):
-            values = torch.ones_like(self.values())
-        elif reduce in ("sum", "add"):
-            values = self.values()
-        else:
+        is_bare = lacks_values(self)
+        if not is_bare and reduce not in ("sum", "add"):
             sources.require_distinct(self, f"coalesce({reduce!r})")
+        values = torch.ones_like(self.values()) if is_bare else self.values()
         result = self._like(values, self._pattern)
         return sources.amend(result, has_value=not is_bare, has_duplicates=False)
 

@@ -81,7 +81,21 @@ def inherit(result: T, graph: Any, *, has_value: bool = False, is_copy: bool = F
             has_value = has_value or graph._was_written
         is_reordered = source.is_reordered or not is_copy
         result._source = Source(source.form, has_value, source.has_duplicates, is_reordered)  # type: ignore[attr-defined]
+        if not (has_value or is_copy) and _may_have_been_written(graph):
+            # What was taken from its values may happen to be ones.
+            amend(result, has_value=not lacks_values(result) or not lacks_values(graph))
     return result
+
+
+def _may_have_been_written(graph: Any) -> bool:
+    """Told without reading the values each time, since a sample costs only what it draws."""
+    if torch.compiler.is_compiling() or is_capturing(graph._pattern.device):
+        return False
+    values = _readable(graph._unchecked_values())
+    if values is not None and not values.is_inference() and values._version != graph._seen_version:
+        lacks_values(graph)
+        graph._seen_version = values._version
+    return graph._was_written  # type: ignore[no-any-return]
 
 
 def succeed(new: T, old: Any) -> T:

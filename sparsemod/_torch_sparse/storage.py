@@ -27,7 +27,7 @@ class Storage:
         return self._tensor.values().storage()
 
     def _pattern(self, accessor: str) -> Pattern:
-        require_every_entry(self._tensor, f"storage.{accessor}")
+        sources.require_distinct(self._tensor, f"storage.{accessor}")
         return self._tensor._by_rows("storage")  # type: ignore[no-any-return]
 
     @property
