@@ -159,6 +159,15 @@ def _to_dense(func: Any, graph: Sparse, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
 
+@_rule(Tensor._nnz)
+def _count_edges(func: Any, graph: Sparse) -> Any:
+    """PyG's `num_edges`. Without values, each entry says how often its edge came."""
+    if sources.has_duplicates(graph) and lacks_values(graph):
+        return int(graph.values().long().sum())
+    sources.require_distinct(graph, "num_edges")
+    return NotImplemented
+
+
 @_rule(Tensor.is_coalesced)
 def _is_coalesced(func: Any, graph: Sparse) -> Any:
     return not sources.has_duplicates(graph)
@@ -178,7 +187,7 @@ def _transpose(func: Any, graph: Sparse) -> Any:
 def _product(func: Any, left: Any, right: Any = None, reduce: str = "sum", **named: Any) -> Any:
     is_sum = reduce in ("sum", "add")
     if named or not isinstance(left, Sparse) or not isinstance(right, Tensor):
-        if not is_sum:
+        if not is_sum and isinstance(left, Sparse):
             sources.require_distinct(left, f"matmul with {reduce!r}")
         return NotImplemented
     if isinstance(right, Sparse):

@@ -231,6 +231,15 @@ def test_loader_counts_an_edge_as_often_as_it_drew_it(form):
             conv(batch.x, batch.adj_t, batch.edge_attr)
 
 
+def test_data_counts_duplicate_edges():
+    edges = torch.cat([SORTED, SORTED[:, :3]], dim=1)
+    for form in (from_edges, Sparse.from_edge_index):
+        assert Data(x=X, adj_t=form(edges)).num_edges == edges.shape[1]
+    data = Data(x=X, adj_t=Sparse.from_edge_index(edges, torch.rand(edges.shape[1])))
+    with pytest.raises(NotImplementedError, match="duplicate"):
+        _ = data.num_edges
+
+
 def test_wrapped_functions_still_pickle():
     assert pickle.loads(pickle.dumps(utils.to_undirected)) is utils.to_undirected
 
