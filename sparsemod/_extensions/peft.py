@@ -1,9 +1,15 @@
-"""PEFT. Its LoRA trains on a sparse base as it is, and once saved opens on no denser one."""
+"""PEFT. An adapter trains on a sparse base as it is, and once saved opens on no denser one.
+
+PEFT has no field for what a base must be, and a process may open an adapter without us. So the
+config is saved inside another, whose `peft_type` is a notice that PEFT quotes when it refuses. We
+register that type, unpack the config, and check the base before the adapter's weights load.
+"""
 
 from __future__ import annotations
 
-import inspect
-import json
+import contextlib
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,6 +17,8 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from sparsemod._patches import patch
+from sparsemod._pruning.replay import overridden
+from sparsemod._pruning.selection import adapters_of
 from sparsemod._state.modules import has_own_sparse, has_sparse
 from sparsemod._tensor import Sparse
 
@@ -27,10 +35,11 @@ feature = patch.Feature("PEFT", "peft", [_SAVE], _has_sparse_base)
 #: The attribute of a model that has the folder in which it was last saved with sparse weights.
 SAVED_IN = "_sparsemod_folder"
 
-# PEFT has no field for what a base must be, and a process may open an adapter without us. So LoRA's
-# targets are saved inside the name of one that no model has, which PEFT quotes when it refuses.
-_NOTICE = "This adapter needs the pruned base that it was trained on, and `import sparsemod`: "
-_TARGETS = ("target_modules", "target_parameters")
+_NOTICE = "This adapter needs the pruned base that it was trained on, and `import sparsemod`"
+# The attribute of an unpacked config that has the zeros of its base, for each shape of weights.
+_ZEROS = "_sparsemod_zeros"
+# What tools read to find the base, so it stays outside.
+_OUTER = ("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version")
 
 
 def _sparse_bases(tuner: nn.Module) -> Iterator[str]:
@@ -57,72 +66,104 @@ def refuse_merging(original: Any, tuner: nn.Module, *args: Any, **kwargs: Any) -
 def save_adapters(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """Notes in an adapter's config that its base is pruned, and where that was saved. PEFT would
     name the dense checkpoint from which the base was once opened."""
-    options = inspect.signature(original).bind(model, *args, **kwargs).arguments
-    result = original(model, *args, **kwargs)
-    if options.get("is_main_process", True):
-        for name in options.get("selected_adapters") or model.peft_config:
-            folder = Path(options["save_directory"], "" if name == "default" else name)
-            note_base(folder, model.get_base_model())
-    return result
+    with tying_adapters(model, model.get_base_model()):
+        return original(model, *args, **kwargs)
 
 
-def note_base(folder: Path, base: nn.Module) -> None:
-    """Tie the adapter that has just been saved in `folder` to the pruned `base`."""
-    path, zeros = folder / "adapter_config.json", _absent(base)
-    if not (zeros and path.exists()):
-        return
-    config, saved_in = json.loads(path.read_text()), vars(base).get(SAVED_IN)
-    is_default = config.get("base_model_name_or_path") in (None, vars(base).get("name_or_path"))
-    if is_default and saved_in and Path(saved_in).is_dir():
-        config["base_model_name_or_path"] = saved_in
-    if config["peft_type"] == "LORA":
-        targets = {name: config[name] for name in _TARGETS if name in config}
-        notice = _NOTICE + json.dumps({"zeros": zeros, **targets})
-        config |= dict.fromkeys(targets) | {"target_modules": [notice]}
-    else:  # Other methods read their targets at other times. PEFT warns of a key that is new to it.
-        config["trained_on_a_base_that_sparsemod_pruned"] = True
-    path.write_text(json.dumps(config, indent=2, sort_keys=True))
+@contextlib.contextmanager
+def tying_adapters(model: Any, base: nn.Module) -> Iterator[None]:
+    """Meanwhile, the configs of `model` are saved packed. So none is ever uploaded without that."""
+    zeros, folder = dict(_absent(base)), vars(base).get(SAVED_IN)
+    names = (None, vars(base).get("name_or_path")) if folder and Path(folder).is_dir() else ()
+    with contextlib.ExitStack() as stack:
+        for config in model.peft_config.values() if zeros else ():
+            # Unlike a closure, this follows the config into the copy that PEFT may save.
+            save = functools.partial(_save_packed, config, zeros, dict.fromkeys(names, folder))
+            stack.enter_context(overridden(config, "save_pretrained", save))
+        yield
 
 
-def _own_weights(base: nn.Module) -> Iterator[Tensor]:
-    """Without those of adapters, which may be copies of sparse layers."""
-    named = base.named_parameters()
-    return (W for name, W in named if ".modules_to_save." not in name and ".lora_" not in name)
+def _save_packed(
+    config: Any, zeros: dict[str, int], folders: dict[Any, Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    inner = {name: list(v) if isinstance(v, set) else v for name, v in config.to_dict().items()}
+    outer = {name: inner.pop(name) for name in _OUTER if name in inner}
+    base = outer.get("base_model_name_or_path")
+    outer |= {"base_model_name_or_path": folders.get(base, base), "peft_type": _NOTICE}
+    with overridden(config, "to_dict", lambda: outer | {"zeros": zeros, "adapter": inner}):
+        return type(config).save_pretrained(config, *args, **kwargs)
 
 
-def _absent(base: nn.Module) -> int:
-    return sum(W.numel() - W.values().numel() for W in _own_weights(base) if isinstance(W, Sparse))
+def _register_unpacking() -> None:
+    import peft
+
+    class PackedConfig(peft.PeftConfig):
+        def __new__(
+            cls, peft_type: str, zeros: dict[str, int], adapter: dict[str, Any], **outer: Any
+        ) -> Any:
+            patch.install()  # The process may have made no pattern yet.
+            if not feature.install():
+                raise feature.refusal()
+            kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[adapter["peft_type"]]
+            config = kind.from_peft_type(**kind.check_kwargs(**outer | adapter))
+            save = functools.partial(_save_packed, config, zeros, {})
+            vars(config).update({_ZEROS: zeros, "save_pretrained": save})
+            return config
+
+    # Another version must still import. Without this entry, it refuses such adapters.
+    getattr(peft, "PEFT_TYPE_TO_CONFIG_MAPPING", {})[_NOTICE] = PackedConfig
 
 
-def _zeros(base: nn.Module) -> int:
-    plain = (W for W in _own_weights(base) if type(W) is nn.Parameter and not W.is_meta)
-    return sum(W.numel() - int(W.count_nonzero()) for W in plain)
+patch.after_import("peft", _register_unpacking)
 
 
-def _notice_in(config: Any) -> str | None:
-    targets = getattr(config, "target_modules", None) or ()
-    return next((each for each in targets if str(each).startswith(_NOTICE)), None)
+def _own_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Each with its shape, which unlike its name is the same under any head or wrapper.
+
+    Those of adapters are left out: they may be copies of sparse layers, or start as zeros.
+    """
+    added = {W for each in model.modules() for part in adapters_of(each) for W in part.parameters()}
+    return (("x".join(map(str, W.shape)), W) for W in model.parameters() if W not in added)
 
 
-def _needs_pruned_base(arguments: Sequence[Any]) -> bool:
-    return any(map(_notice_in, getattr(arguments[0], "peft_config", {}).values()))
+def _absent(model: nn.Module) -> Counter[str]:
+    counts = Counter[str]()
+    for shape, W in _own_weights(model):
+        if isinstance(W, Sparse):
+            counts[shape] += W.numel() - W.values().numel()
+    return +counts
 
 
-@feature.wrap("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _needs_pruned_base)
-def check_base(
-    original: Callable[..., Any], tuner: Any, model: nn.Module, *args: Any, **kwargs: Any
+def check_base(model: nn.Module, config: Any) -> None:
+    """Raise unless `model` has the zeros of the base that `config` came from, sparse or not."""
+    needed = Counter(getattr(config, _ZEROS, {}))
+    lacking = needed - _absent(model)
+    for shape, W in _own_weights(model):
+        if lacking[shape] > 0 and type(W) is nn.Parameter and not W.is_meta:
+            lacking[shape] -= W.numel() - int(W.count_nonzero())
+    for shape, count in (+lacking).items():
+        raise ValueError(
+            f"This adapter was trained on a pruned base with {needed[shape]:,} zeros in its "
+            f"weights of shape {shape}, but this base has {needed[shape] - count:,}. Save the "
+            "pruned base with `save_pretrained`, open it, and pass it to "
+            "`PeftModel.from_pretrained`."
+        )
+
+
+def has_tied_adapter(arguments: Sequence[Any]) -> bool:
+    configs = getattr(arguments[0], "peft_config", {})
+    return any(hasattr(each, _ZEROS) for each in configs.values())
+
+
+@feature.wrap("peft.utils.save_and_load:set_peft_model_state_dict", has_tied_adapter)
+def check_before_loading(
+    original: Callable[..., Any],
+    model: Any,
+    peft_model_state_dict: Any,
+    adapter_name: str = "default",
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Lets such an adapter onto a base with as many zeros as its own had, sparse or densified."""
-    for config in filter(_notice_in, tuner.peft_config.values()):
-        targets = json.loads(str(_notice_in(config)).removeprefix(_NOTICE))
-        needed, zeros = targets.pop("zeros"), _absent(model)
-        if zeros < needed and (zeros := zeros + _zeros(model)) < needed:
-            raise ValueError(
-                f"This adapter was trained on a pruned base with {needed:,} zeros, but this base "
-                f"has {zeros:,}. Save the pruned base with `save_pretrained`, open it, and pass it "
-                "to `PeftModel.from_pretrained`."
-            )
-        for name, target in targets.items():
-            is_set = name == "target_modules" and isinstance(target, list)
-            setattr(config, name, set(target) if is_set else target)
-    return original(tuner, model, *args, **kwargs)
+    check_base(model, model.peft_config[adapter_name])
+    return original(model, peft_model_state_dict, adapter_name, *args, **kwargs)

@@ -43,10 +43,8 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
         raise feature.refusal("`save_pretrained` takes other arguments")
     folder = Path(options["save_directory"])
     if getattr(model, "_hf_peft_config_loaded", False):  # It saves the adapter alone.
-        result = original(model, *args, **kwargs)
-        if _writes(model, options):
-            peft.note_base(folder, model)
-        return result
+        with peft.tying_adapters(model, model):
+            return original(model, *args, **kwargs)
     if options.get("distributed_checkpoint"):
         return original(model, *args, **kwargs)
     given = options.get("state_dict")
@@ -65,12 +63,8 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     return result
 
 
-def _writes(model: Any, options: dict[str, Any]) -> Any:
-    return getattr(model, "should_save_on_this_rank", bool)(options.get("is_main_process", True))
-
-
 def _in_place_of_earlier_shards(model: Any, options: dict[str, Any]) -> Any:
-    if not _writes(model, options):
+    if not getattr(model, "should_save_on_this_rank", bool)(options.get("is_main_process", True)):
         return contextlib.nullcontext()
     return _files.replacing_shards(Path(options["save_directory"]), options.get("variant"))
 
@@ -125,12 +119,21 @@ def _has_our_loader(arguments: Sequence[Any]) -> bool:
     return any(hasattr(loader, "has_joined_parts") for loader in loaders)
 
 
-@opening.wrap("transformers.modeling_utils:convert_and_load_state_dict_in_model", _has_our_loader)
+def _is_our_load(arguments: Sequence[Any]) -> bool:
+    return _has_our_loader(arguments) or peft.has_tied_adapter(arguments)
+
+
+@opening.wrap("transformers.modeling_utils:convert_and_load_state_dict_in_model", _is_our_load)
 def join_parts(
     original: Callable[..., Any], model: Any, state_dict: Any, load_config: Any, **options: Any
 ) -> Any:
     """Joins the parts of each sparse weight, and has all load as if no quantizer were there. With
-    one, most versions check no shapes, leave weights uncast, and so take values for a matrix."""
+    one, most versions check no shapes, leave weights uncast, and so take values for a matrix.
+    Checks the base of an adapter too, whose weights transformers loads without PEFT."""
+    if peft.has_tied_adapter([model]):
+        peft.check_base(model, [*model.peft_config.values()][-1])  # It has just been added.
+    if not _has_our_loader([load_config]):
+        return original(model=model, state_dict=state_dict, load_config=load_config, **options)
     state, config = load_config.hf_quantizer.prepare(model, state_dict, load_config)
     report = original(model=model, state_dict=state, load_config=config, **options)
     load_config.hf_quantizer.has_joined_parts = True

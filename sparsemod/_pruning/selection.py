@@ -73,7 +73,7 @@ def _is_stock(weight: Tensor, uses: list[Use]) -> bool:
 
 def _spared(model: nn.Module, uses: Mapping[Tensor, list[Use]]) -> set[Tensor]:
     """What nobody means to prune: a model suffers far more from it than it shrinks."""
-    parts = [part for module in model.modules() for part in (*_heads(module), *_adapters(module))]
+    parts = [part for each in model.modules() for part in (*_heads(each), *adapters_of(each))]
     spared: set[Tensor] = {weight for part in parts for weight in part.parameters()}
     for weight, places in uses.items():
         for use in places:
@@ -90,7 +90,7 @@ def _heads(module: nn.Module) -> Iterator[nn.Module]:
             yield from instances(nn.Module, getattr(module, getter)())
 
 
-def _adapters(module: nn.Module) -> list[nn.Module]:
+def adapters_of(module: nn.Module) -> list[nn.Module]:
     """Those of its children that PEFT has added."""
     names = [*getattr(module, "adapter_layer_names", ())]
     names += ["prompt_encoder"] * hasattr(module, "peft_config")

@@ -1,6 +1,9 @@
 """An adapter that was trained on a pruned base opens on that base, and on no denser one."""
 
 import copy
+import shutil
+import socket
+from unittest import mock
 
 import pytest
 import torch
@@ -75,27 +78,103 @@ def test_a_sparse_layer_that_the_adapter_saves_is_not_counted_twice(dense, tmp_p
     assert_close(reopened(IDS).logits, model(IDS).logits)
 
 
-def test_other_methods_are_not_silent(dense, tmp_path):
-    model = peft.get_peft_model(prune_(dense(), 0.5), peft.IA3Config(task_type="CAUSAL_LM"))
+METHODS = {
+    "IA3Config": {},
+    "LoHaConfig": {"r": 2, "target_modules": ["q_proj"]},
+    "LNTuningConfig": {},
+    "PromptTuningConfig": {"num_virtual_tokens": 2},
+    "PrefixTuningConfig": {"num_virtual_tokens": 2},
+    "AdaptionPromptConfig": {"adapter_len": 2, "adapter_layers": 1},
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_opens_on_its_pruned_base_alone(dense, tmp_path, method):
+    def tuned(base):
+        return peft.get_peft_model(
+            base, getattr(peft, method)(task_type="CAUSAL_LM", **METHODS[method])
+        )
+
+    base, folder = prune_(dense(), 0.5), str(tmp_path / "adapter")
+    base.save_pretrained(tmp_path / "pruned")
+    model = tuned(base).eval()
+    for W in (each for each in model.parameters() if each.requires_grad):
+        W.detach().normal_()
+    model.save_pretrained(folder)
+    reopened = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+    assert_close(reopened(IDS).logits, model(IDS).logits)
+    with pytest.raises(ValueError, match="trained on a pruned base"):
+        peft.PeftModel.from_pretrained(dense(), folder)
+    with pytest.raises(ValueError, match="trained on a pruned base"):
+        tuned(dense()).load_adapter(folder, "second")
+
+
+def test_patterns_in_the_config_keep_their_order(dense, tmp_path):
+    """The first that matches a layer wins."""
+    config = lora(alpha_pattern={"q_proj": 64, ".*_proj": 1})
+    model = peft.get_peft_model(prune_(dense(), 0.5), config)
     model.save_pretrained(tmp_path / "adapter")
-    with pytest.warns(UserWarning, match="trained_on_a_base_that_sparsemod_pruned"):
-        peft.PeftModel.from_pretrained(dense(), tmp_path / "adapter")
+    reopened = peft.PeftModel.from_pretrained(prune_(dense(), 0.5), tmp_path / "adapter")
+    for each in (model, reopened):
+        assert each.get_base_model().model.layers[0].self_attn.q_proj.scaling == {"default": 32}
+
+
+def test_zeros_of_other_weights_do_not_count(dense, tmp_path):
+    base, other = prune_(dense(), 0.5, filter=lambda name, _: "up_proj" in name), dense()
+    peft.get_peft_model(base, lora()).save_pretrained(tmp_path / "adapter")
+    other.get_input_embeddings().weight.detach()[16:] = 0
+    with pytest.raises(ValueError, match="trained on a pruned base"):
+        peft.PeftModel.from_pretrained(other, tmp_path / "adapter")
+
+
+def test_adapter_stays_tied_when_it_is_saved_again_without_a_sparse_base(dense, tmp_path):
+    peft.get_peft_model(prune_(dense(), 0.5), lora()).save_pretrained(tmp_path / "first")
+    model = peft.PeftModel.from_pretrained(densify(prune_(dense(), 0.5)), tmp_path / "first")
+    model.save_pretrained(tmp_path / "second")
+    peft.PeftConfig.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "first")
+    for name in ("first", "second"):
+        with pytest.raises(ValueError, match="trained on a pruned base"):
+            peft.PeftModel.from_pretrained(dense(), tmp_path / name)
+
+
+def test_what_is_uploaded_is_tied_to_its_base(dense, tmp_path, monkeypatch):
+    model, hub = prune_(dense(), 0.5), mock.MagicMock()
+    model.add_adapter(lora())
+    for name in ("hf_api", "create_repo", "create_and_tag_model_card"):
+        monkeypatch.setattr(transformers.modeling_utils, name, hub, raising=False)
+
+    def upload(folder, *args, **kwargs):
+        shutil.copytree(folder, tmp_path / "uploaded")
+
+    monkeypatch.setattr(model, "_upload_modified_files", upload)
+    monkeypatch.setattr(socket, "socket", None)
+    model.save_pretrained(tmp_path / "adapter", push_to_hub=True)
+    with pytest.raises(ValueError, match="trained on a pruned base"):
+        peft.PeftModel.from_pretrained(dense(), tmp_path / "uploaded")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("imports", ["peft", "peft, sparsemod"])
-def test_a_new_process_refuses_the_dense_base_and_opens_the_pruned_one(dense, tmp_path, imports):
+@pytest.mark.parametrize(
+    ("imports", "error", "message"),
+    [
+        ("peft", "KeyError", "needs the pruned base"),
+        ("sparsemod, peft", "ValueError", "trained on a pruned base"),
+    ],
+)
+def test_a_new_process_refuses_the_dense_base_and_opens_the_pruned_one(
+    dense, tmp_path, imports, error, message
+):
     base = prune_(dense(), 0.5)
     base.save_pretrained(tmp_path / "pruned")
     peft.get_peft_model(base, lora()).save_pretrained(tmp_path / "adapter")
     code = f"""if True:
         import os, transformers, {imports}
         os.chdir({str(tmp_path)!r})
-        try:
-            base = transformers.AutoModelForCausalLM.from_pretrained("dense")
-            peft.PeftModel.from_pretrained(base, "adapter")
-        except ValueError as error:
-            print(error)
+        for load in (transformers.PreTrainedModel.load_adapter, peft.PeftModel.from_pretrained):
+            try:
+                load(transformers.AutoModelForCausalLM.from_pretrained("dense"), "adapter")
+            except {error} as error:
+                print(error)
         if "sparsemod" in vars():
             peft.AutoPeftModelForCausalLM.from_pretrained("adapter")"""
-    assert "needs the pruned base" in run_python("-c", code)
+    assert run_python("-c", code).count(message) == 2
