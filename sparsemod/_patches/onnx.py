@@ -7,6 +7,7 @@ depend on constants alone, so a runtime takes them once, when it loads the file.
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -191,16 +192,21 @@ def _dot_runs(
     return dots
 
 
+def _blank():  # type: ignore[no-untyped-def]
+    pass
+
+
 def _translation(function: Callable[..., Any]) -> None:
     """Register `function` for the operator of its name.
 
-    Every export reads the signature of what is registered, and would fail on an annotation that
-    onnxscript does not know. So that has none.
+    Every export, of a dense model too, parses the header of what is registered. It would fail on an
+    annotation that onnxscript does not know, and complain of `*args`. So it gets a blank one.
     """
 
     def translate(*args, **kwargs):  # type: ignore[no-untyped-def]
         return function(*args, **kwargs)
 
+    vars(translate).update(__signature__=inspect.signature(translate), __wrapped__=_blank)
     torch_op(f"sparsemod::{function.__name__}", trace_only=True)(translate)
 
 

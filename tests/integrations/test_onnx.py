@@ -1,5 +1,7 @@
 """ONNX Runtime gives an exported sparse model's numbers."""
 
+import sys
+
 import pytest
 import scipy.sparse
 import torch
@@ -87,6 +89,12 @@ def test_reductions(matrix, tmp_path):
     x[0, 0], x[1, 1] = torch.nan, torch.inf
     assert_close(run(x)[:2], reductions(W, x)[:2], equal_nan=True)
     assert_close(run(x)[2][:, 2:], reductions(W, x)[2][:, 2:])
+
+
+def test_exporting_a_dense_model_logs_nothing_of_ours(caplog):
+    torch.onnx.export(nn.Linear(2, 2).eval(), (torch.ones(1, 2),), dynamo=True)
+    assert "sparsemod._patches.onnx" in sys.modules
+    assert "Unsupported feature" not in caplog.text
 
 
 def test_convolutions_take_any_size_and_the_file_is_small(tmp_path):
