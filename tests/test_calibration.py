@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import types
 
 import pytest
 import torch
@@ -419,6 +420,50 @@ def test_all_forms_of_a_batch_and_all_modes_give_the_same(capsys):
             prune_(twin, 0.5, calibration=[x])
         assert_close(twin.state_dict(), expected)
         twin(x).sum().backward()
+
+
+class Updates(nn.Linear):
+    """As the layers of GraphGym do."""
+
+    def forward(self, graph):
+        graph.x = super().forward(graph.x)
+        return graph
+
+
+def test_blocks_that_change_the_object_that_they_are_given():
+    plain, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))), correlated(40, 16)
+    model, graph = nn.Sequential(*(Updates(16, 16) for _ in plain)), types.SimpleNamespace(x=x)
+    model.load_state_dict(plain.state_dict())
+    prune_(model, 0.5, calibration=[graph])
+    assert_close(model.state_dict(), prune_(plain, 0.5, calibration=[x]).state_dict())
+    assert graph.x is x
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_scripted_layers_are_in_evaluation_mode_too():
+    plain, x = nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(), *mlp(1)), correlated(40, 16)
+    model = copy.deepcopy(plain)
+    model[0], model[1] = map(torch.jit.script, model[:2])
+    for each in (plain, model):
+        prune_(each, 0.5, calibration=[x])
+    assert_close(dict(model.state_dict()), dict(plain.state_dict()))
+    assert all(each.training for each in model.modules())
+
+
+def test_a_weight_that_is_reshaped_on_its_way():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(16, 16, 1)
+
+        def forward(self, x):
+            return F.linear(x, self.conv.weight.squeeze(2).float())
+
+    plain, model, x = nn.Linear(16, 16), Model(), correlated(40, 16)
+    plain.weight.data = model.conv.weight.data[..., 0].clone()
+    for each in (plain, model):
+        prune_(each, 0.5, calibration=[x])
+    assert_close(model(x), F.linear(x, plain.weight))
 
 
 def test_a_compiled_model_is_not_compiled_for_the_calibration():

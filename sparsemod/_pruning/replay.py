@@ -11,6 +11,7 @@ with a true pass, and if the two differ, every pass runs all blocks from the sta
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import math
 import sys
@@ -18,6 +19,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -60,7 +62,10 @@ class Replay:
             if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for module in self._model.modules():
-                stack.enter_context(overridden(module, "training", False))
+                # Not `eval()`: some layers change their weights in that.
+                if getattr(module, "training", False):
+                    stack.callback(setattr, module, "training", True)
+                    module.training = False
                 if isinstance(module, (DataParallel, DistributedDataParallel)):
                     alone = functools.partial(_without_replicas, module)
                     stack.enter_context(overridden(module, "forward", alone))
@@ -96,9 +101,17 @@ class Replay:
         """One pass, until call `last` has finished. One that takes another way goes to the end."""
         self.finished, self.is_inside, self.is_final = 0, False, True
         self._batch, self._last, self._is_as_surveyed = batch, last, True
-        args, kwargs = copied(self.batches[batch])
+        args, kwargs = tree_map_only(_is_opaque, self._own_copy, copied(self.batches[batch]))
         with contextlib.suppress(_FarEnough):
             self._model(*args, **kwargs)
+
+    def _own_copy(self, value: Any) -> Any:
+        """Of an object that a pass may change, such as a cache, or a graph with its features."""
+        shared = {id(each): each for each in (*self._model.modules(), *self._model.parameters())}
+        for way in (functools.partial(copy.deepcopy, memo=shared), copy.copy):
+            with contextlib.suppress(TypeError, RuntimeError):  # It holds a lock, or autograd's.
+                return way(value)
+        return value
 
     def _call(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_inside:
@@ -166,6 +179,8 @@ class _Survey(TorchFunctionMode):
                 self._outputs[leaf], self.last_readers[call, at] = (call, at), call + 1
 
     def compare(self, block: nn.Module, output: Any) -> None:
+        if not _tensors(output):
+            raise RuntimeError("The block hands on its results where they cannot be compared.")
         expected = self._profiles[self._replay.finished]
         for ours, theirs in zip(_profile(output), expected, strict=True):
             if not (ours - theirs).norm() <= 1e-3 * theirs.norm():
@@ -174,6 +189,12 @@ class _Survey(TorchFunctionMode):
 
 def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _is_opaque(leaf: Any) -> bool:
+    """Whether it may hold tensors, or other state, where pytrees do not look."""
+    has_state = hasattr(leaf, "__dict__") or hasattr(leaf, "__slots__")
+    return isinstance(leaf, np.ndarray) or (has_state and not isinstance(leaf, Tensor))
 
 
 def _has_floats(value: Any) -> bool:

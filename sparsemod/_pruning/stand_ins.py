@@ -25,7 +25,8 @@ from sparsemod._tensor.handlers import functions_named, getter, without_dispatch
 
 # What may happen to a weight on its way to a product.
 _VIEWS = {
-    *functions_named(*"t transpose __getitem__ chunk split unbind view reshape to".split()),
+    *functions_named(*"t transpose permute __getitem__ narrow select chunk split unbind".split()),
+    *functions_named(*"view reshape flatten squeeze unsqueeze contiguous to float type_as".split()),
     *map(getter, ("T", "mT")),
 }
 _MASKING = set(functions_named("mul", "__mul__", "__rmul__"))
