@@ -16,7 +16,7 @@ from torch._C import _dispatch_keys
 
 from sparsemod import _native
 from sparsemod._kernels import native, portable, triton
-from sparsemod._kernels.choice import DENSE, FEW_TOKENS, SWEEP, way_for
+from sparsemod._kernels.choice import DENSE, FEW_TOKENS, SWEEP, TILES, way_for
 from sparsemod._kernels.extent import Extent, extent_of
 from sparsemod._kernels.long_rows import LONG, LongRows, long_rows
 from sparsemod._kernels.native import sweeps
@@ -113,9 +113,13 @@ def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bo
         return x.new_zeros(shape)
     extent = extent_of(shape, dim)
     way = way_for(pattern, x, extent, transpose, False)
-    if way is FEW_TOKENS:
-        bitmaps = sweeps if native.covers(pattern, x) else triton.bitmaps
-        return _cast(bitmaps.few_tokens(pattern, values, x, extent, transpose, shape), x.dtype)
+    if way in (FEW_TOKENS, TILES):
+        if not native.covers(pattern, x):
+            result = triton.bitmaps.few_tokens(pattern, values, x, extent, transpose, shape)
+            return _cast(result, x.dtype)
+        dtypes = values.dtype, x.dtype
+        multiply = sweeps.prepared_on_bitmap(way, pattern, dtypes, extent, transpose, shape)
+        return pattern.keep_prepared(kind, multiply)(values, x)
     backend = _backend(pattern, x, way, x)
     long = _long_rows(pattern, backend, x, extent, transpose)
     if long is None and _may_prepare(pattern, values, x, way):

@@ -6,20 +6,19 @@ import math
 
 from torch import Tensor
 
-from sparsemod import _native
-from sparsemod._kernels import native, triton
+from sparsemod._kernels import costs, native, triton
 from sparsemod._kernels.extent import Extent
 from sparsemod._kernels.native import sweeps
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.caches import is_warm_up
 from sparsemod._pattern.encodings import FEWEST_IN_BITMAP
 
-SWEEP, FEW_TOKENS, DENSE = "sweep", "few_tokens", "dense"
+#: The two in the middle read a bitmap as it is, and are the names of their native kernels.
+SWEEP, FEW_TOKENS, TILES, DENSE = "sweep", "few_tokens", "tiles", "dense"
 
 _MOST_SCATTERED = 32  # Up to here at least, a transposed sweep needs no transposed pattern.
 _MOST_FEW_TOKENS = 4
-# Beside AVX2. NEON's is an estimate from its vectors' width; "generic" goes lane by lane.
-_EXPANSION_COSTS = {"neon": 2, "generic": 6}
+_MOST_TILED_TERMS = 1 << 17  # The sums of the tiles are added one after the other.
 
 
 def way_for(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: bool) -> str:
@@ -41,21 +40,21 @@ def _on_accelerator(pattern: Pattern, x: Tensor, tokens: int, dots: bool) -> str
 
 
 def _on_cpu(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: bool) -> str:
-    """Each way has a cost in nanoseconds a position, for reading the matrix and then for each
-    token, measured with two threads in float32. Only their ratios matter.
-    """
     density, tokens = pattern.nnz / math.prod(pattern.shape), extent[0] * extent[1]
     if not sweeps.covers_bitmap(pattern, x):
         least = 0.4 if native.covers(pattern, x) else 0.25
         return DENSE if density >= least and tokens >= 64 else SWEEP
-    is_kept, products = dots or sweeps.keeps_caches(pattern), 2 if dots else 1
-    per_entry = 0.5 if is_kept else 1.2
-    if transpose and not (1 in extent and tokens <= _MOST_SCATTERED):
-        per_entry = 4.0 if is_kept else 10.0
-    costs = {
-        SWEEP: density * (per_entry + (0.044 if dots else 0.026) * tokens),
-        DENSE: products * (0.45 + 0.009 * tokens),
-    }
-    if not dots and 1 in extent:
-        costs[FEW_TOKENS] = (0.04 + 0.015 * tokens) * _EXPANSION_COSTS.get(_native.build, 1)
-    return min(costs, key=costs.__getitem__)
+    table = costs.current()
+    if dots:
+        steps = {SWEEP: [table.sweep_for_gradients], DENSE: [table.dense] * 2}
+    else:
+        is_scattered = 1 in extent and tokens <= _MOST_SCATTERED
+        turns = transpose and not is_scattered
+        steps = {SWEEP: [table.sweep_transposed if turns else table.sweep], DENSE: [table.dense]}
+        if not sweeps.keeps_caches(pattern):
+            steps[SWEEP].append(table.transposing if turns else table.decoding)
+        if pattern.shape[not transpose] <= _MOST_TILED_TERMS:
+            steps[TILES] = [table.tiles_transposed if transpose else table.tiles]
+        if 1 in extent:
+            steps[FEW_TOKENS] = [table.few_tokens]
+    return min(steps, key=lambda way: sum(cost.of(density, tokens) for cost in steps[way]))

@@ -24,7 +24,7 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _FOR_PATTERNS = ("sort", "decode", "transpose", "product_pattern", "draw", "walk")
 _FOR_VALUES = (
     *("matmul", "matvec", "vecmat", "scatter", "scatter_suits", "extremes"),
-    *("few_tokens", "to_dense_rows", "from_dense_rows", "sparse_product", "sweep_runs"),
+    *("few_tokens", "tiles", "to_dense_rows", "from_dense_rows", "sparse_product", "sweep_runs"),
 )
 
 #: For the name and the dtype of each kernel, its name in the library.

@@ -32,10 +32,15 @@ def prepared_product(
         sweep = _prepared("matvec", dtype, pattern, with_columns(pattern), None, extent)
     else:
         sweep = _sweep(pattern, dtype, extent, transpose, False)
+    return _multiplier(sweep, shape)
 
+
+def _multiplier(
+    kernel: Callable[..., None], shape: list[int], *options: bool
+) -> Callable[[Tensor, Tensor], Tensor]:
     def multiply(values: Tensor, x: Tensor) -> Tensor:
         result = x.new_empty(*shape)
-        sweep(x.data_ptr(), values.data_ptr(), result.data_ptr(), 0, 0)
+        kernel(x.data_ptr(), values.data_ptr(), result.data_ptr(), 0, 0, *options)
         return result
 
     return multiply
@@ -158,15 +163,17 @@ def covers_bitmap(pattern: Pattern, x: Tensor) -> bool:
     return rows is not None and rows.column_bytes == BITMAP and native.covers(pattern, x)
 
 
-def few_tokens(
-    pattern: Pattern, values: Tensor, x: Tensor, extent: Extent, transpose: bool, shape: list[int]
-) -> Tensor:
-    """A product whose batch or width is 1."""
-    result = x.new_empty(shape)
-    operands = x.data_ptr(), values.data_ptr(), result.data_ptr(), 0, 0
-    product = *_native.pool(), *pattern.words(), 0, *extent, *operands
-    _native.call("few_tokens", values.dtype, *product, transpose, values.dtype is not x.dtype)
-    return result
+def prepared_on_bitmap(
+    name: str,
+    pattern: Pattern,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    extent: Extent,
+    transpose: bool,
+    shape: list[int],
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """`prepared_product` by "tiles", or by "few_tokens" if the batch or the width is 1."""
+    options = transpose, dtypes[0] is not dtypes[1]
+    return _multiplier(_prepared(name, dtypes[0], pattern, pattern.rows(), None, extent), shape, *options)
 
 
 def to_dense_rows(pattern: Pattern, values: Tensor, rows: slice, panel: Tensor) -> None:

@@ -9,6 +9,7 @@
 #include "scatter.h"
 #include "shifted.h"
 #include "sparse_product.h"
+#include "tiles.h"
 
 #define TYPED_ENTRY_POINT(kernel, Arguments) \
   ENTRY_POINT(JOIN(sparsemod_##kernel##_, DTYPE), Arguments, kernel)
@@ -21,7 +22,8 @@ TYPED_ENTRY_POINT(vecmat, Product)
 TYPED_ENTRY_POINT(scatter, Product)
 TYPED_ENTRY_POINT(scatter_suits, Question)
 TYPED_ENTRY_POINT(extremes, Extremes)
-TYPED_ENTRY_POINT(few_tokens, FewTokens)
+TYPED_ENTRY_POINT(few_tokens, BitmapProduct)
+TYPED_ENTRY_POINT(tiles, BitmapProduct)
 TYPED_ENTRY_POINT(to_dense_rows, DenseRows)
 TYPED_ENTRY_POINT(from_dense_rows, DenseRows)
 TYPED_ENTRY_POINT(sparse_product, SparseProduct)

@@ -7,9 +7,10 @@
 namespace sparsemod::TYPED {
 
 constexpr int kStep = kAbreast * kLanes;  // So many positions are expanded at a time.
+constexpr bool kIsBrain = std::is_same_v<Stored, bfloat16>;
 
-// Each `expand` fills `to` from the values at `from` for the bits of `mask`, and returns where the
-// next values are. It loads more values than it uses, unless `IsLast` holds it to `end`.
+// Each `expand` fills `to` from the values at `from` for the bits of `mask`, and returns how many
+// those are. It loads `kStep` values, however few it uses.
 
 #if defined(__aarch64__)
 // For each mask: which packed byte goes into each byte, where one out of range gives zero; and how
@@ -33,17 +34,10 @@ struct Expansions {
 
 inline constexpr Expansions kExpansions;
 
-template <bool IsLast>
-INLINE const Stored* expand(const Stored* from, const Stored* end, uint64_t mask, Vec (&to)[2]) {
-  uint8_t last_values[Expansions::kBytes] = {};
-  const auto* packed = reinterpret_cast<const uint8_t*>(from);
-  if (IsLast && end - from < kStep) {
-    std::memcpy(last_values, from, (end - from) * sizeof(Stored));
-    packed = last_values;
-  }
+INLINE int64_t expand(const Stored* from, uint64_t mask, Vec (&to)[2]) {
+  const auto* const packed = reinterpret_cast<const uint8_t*>(from);
   const uint8_t* const picks = kExpansions.picks[mask];
   if constexpr (kIsHalf) {  // One lookup serves both vectors if it comes before the widening.
-    constexpr bool kIsBrain = std::is_same_v<Stored, bfloat16>;
     const auto raw = uint16x8_t(vqtbl1q_u8(vld1q_u8(packed), vld1q_u8(picks)));
     to[0] = widened<Stored>(vget_low_u16(raw));
     to[1] = kIsBrain ? Vec(vshll_high_n_u16(raw, 16)) : Vec(vcvt_high_f32_f16(float16x8_t(raw)));
@@ -51,21 +45,25 @@ INLINE const Stored* expand(const Stored* from, const Stored* end, uint64_t mask
     const uint8x16x2_t table = vld1q_u8_x2(packed);
     UNROLL for (int v = 0; v < 2; ++v) to[v] = Vec(vqtbl2q_u8(table, vld1q_u8(picks + 16 * v)));
   }
-  return from + pinned(kExpansions.counts)[mask];
+  return pinned(kExpansions.counts)[mask];
 }
 
 #else
 constexpr unsigned kAllLanes = (1u << kLanes) - 1;
 
 #if !defined(__AVX512F__)
-// For each mask: which packed lane goes into each lane, in 32-bit words, or -1 for none.
+// AVX2 places and widens eight numbers in bfloat16 with one shuffle of bytes.
+constexpr bool kPicksBytes = kIsBrain && kVectorBytes == 32;
+
+// For each mask: which packed word, or which bytes, go into each 32-bit word; -1 for none.
 struct Expansions {
   static constexpr int kWords = kVectorBytes / 4, kPerLane = kWords / kLanes;
 
   constexpr Expansions() : picks{} {
     for (unsigned mask = 0; mask <= kAllLanes; ++mask) {
       for (int word = 0, taken = 0; word < kWords; ++word) {
-        picks[mask][word] = mask >> word / kPerLane & 1 ? taken++ : -1;
+        const int pick = kPicksBytes ? 0x0100ffff + 0x02020000 * taken : taken;
+        picks[mask][word] = mask >> word / kPerLane & 1 ? (++taken, pick) : -1;
       }
     }
   }
@@ -76,15 +74,21 @@ struct Expansions {
 inline constexpr Expansions kExpansions;
 #endif
 
-INLINE Vec expanded(Vec packed, unsigned mask) {
+INLINE Vec expanded(const Stored* from, uint64_t mask) {
 #if defined(__AVX512F__)
+  const Vec packed = pinned(load(from));
   if (kIsDouble) return Vec(_mm512_maskz_expand_pd(mask, __m512d(packed)));
   return Vec(_mm512_maskz_expand_ps(mask, __m512(packed)));
 #elif defined(__AVX2__)
   const auto picks = load_bytes<__m256i>(kExpansions.picks[mask]);
-  return Vec(
-      _mm256_blendv_ps(_mm256_permutevar8x32_ps(__m256(packed), picks), __m256{}, __m256(picks)));
+  if (kPicksBytes) {
+    return Vec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_bytes<__m128i>(from)), picks));
+  }
+  // AMD's processors take three times as long to permute straight from unaligned memory.
+  const auto packed = __m256(pinned(load(from)));
+  return Vec(_mm256_blendv_ps(_mm256_permutevar8x32_ps(packed, picks), __m256{}, __m256(picks)));
 #else
+  const Vec packed = load(from);
   Vec v;
   UNROLL for (int i = 0; i < kLanes; ++i) {
     const int pick = kExpansions.picks[mask][i * Expansions::kPerLane];
@@ -94,14 +98,11 @@ INLINE Vec expanded(Vec packed, unsigned mask) {
 #endif
 }
 
-template <bool IsLast>
-INLINE const Stored* expand(const Stored* from, const Stored*, uint64_t mask, Vec (&to)[1]) {
+INLINE int64_t expand(const Stored* from, uint64_t mask, Vec (&to)[1]) {
   // GCC would count in a 16-bit register, which makes each reader wait for the one before it.
-  uint64_t widened_mask = mask;
-  asm("" : "+r"(widened_mask));
-  const int64_t count = __builtin_popcountll(widened_mask);
-  to[0] = expanded(!IsLast ? load(from) : count ? Prefix(count).load(from) : Vec{}, mask);
-  return from + count;
+  asm("" : "+r"(mask));
+  to[0] = expanded(from, mask);
+  return __builtin_popcountll(mask);
 }
 #endif
 
@@ -116,7 +117,14 @@ struct RowReader {
   INLINE void read(int64_t column, Vec (&to)[kAbreast]) {
     using Mask = std::conditional_t<kStep == 16, uint16_t, uint8_t>;
     const unsigned word = load_bytes<Mask>(bits + uint64_t(column) / 8);
-    next = expand<IsLast>(next, end, (word >> (kStep < 8 ? column & 7 : 0)) % (1u << kStep), to);
+    const unsigned mask = (word >> (kStep < 8 ? column & 7 : 0)) % (1u << kStep);
+    if (IsLast && end - next < kStep) {
+      Stored last[kStep] = {};
+      std::copy(next, end, last);
+      next += expand(last, mask, to);
+    } else {
+      next += expand(next, mask, to);
+    }
   }
 
   // The values are read once and in order, but a row is too short for the hardware to notice.

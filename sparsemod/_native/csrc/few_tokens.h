@@ -11,14 +11,13 @@
 
 namespace sparsemod::TYPED {
 
-constexpr int kTokens = 4, kRows = kRegisters / 8;
+#ifndef AHEAD
+#define AHEAD 1024
+#define ROWS 4
+#endif
+constexpr int kTokens = 4;
+constexpr int kSpan = std::max<int>(kStep, kCacheLine / sizeof(Stored));  // Positions a prefetch.
 constexpr int64_t kLongestSum = 256;  // So many terms are added in `Real`, and those sums in double.
-
-struct FewTokens {
-  Product product;  // x and the result are (batch, size), or with a batch of 1 (size, width).
-  int64_t is_transposed;
-  int64_t is_wide;  // Whether x and the result are `Real`, although the values are not.
-};
 
 // Both operands by token, in `Real`, with rows of whole vectors.
 struct Tokens {
@@ -31,7 +30,8 @@ struct Tokens {
 
 // Works on `Rows` rows, `step` apart, and `Count` tokens from `token` on.
 template <bool Transposed, int Rows, int Count, bool IsLast>
-void multiply_block(const Tokens t, int64_t row, int64_t step, int64_t token) {
+void multiply_block(const Tokens& tokens, int64_t row, int64_t step, int64_t token) {
+  const Tokens t = tokens;  // A copy, which no store can alias.
   RowReader<IsLast> readers[Rows];
   UNROLL for (int r = 0; r < Rows; ++r) readers[r] = {t.matrix, t.values, row + r * step};
   const Real* const x = t.x + token * t.x_stride;
@@ -46,12 +46,9 @@ void multiply_block(const Tokens t, int64_t row, int64_t step, int64_t token) {
     }
     const int64_t end =
         Transposed ? t.matrix.columns : std::min(column + kLongestSum * kLanes, t.matrix.columns);
-    for (; column < end; column += kStep) {
+    const auto advance = [&]() ALWAYS {
       Vec weights[Rows][kAbreast];
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        readers[r].prefetch(1024);
-        readers[r].read(column, weights[r]);
-      }
+      UNROLL for (int r = 0; r < Rows; ++r) readers[r].read(column, weights[r]);
       UNROLL for (int k = 0; k < Count; ++k) {
         UNROLL for (int v = 0; v < kAbreast; ++v) {
           const int64_t at = column + v * kLanes;
@@ -62,6 +59,11 @@ void multiply_block(const Tokens t, int64_t row, int64_t step, int64_t token) {
           if (Transposed) store(y + k * t.y_stride + at, piece);
         }
       }
+      column += kStep;
+    };
+    while (column < end) {
+      UNROLL for (int r = 0; r < Rows; ++r) readers[r].prefetch(AHEAD);
+      UNROLL for (int i = 0; i < kSpan / kStep; ++i) advance();
     }
     if (Transposed) return;
     // Summing `held` itself makes GCC keep it in memory throughout.
@@ -77,9 +79,10 @@ void multiply_block(const Tokens t, int64_t row, int64_t step, int64_t token) {
   }
 }
 
-template <bool Transposed>
+template <bool Transposed, int kRows = kRegisters / 8>
 void multiply_tokens(const Tokens& t, Range rows, int64_t first_last) {
-  using Kernel = void (*)(Tokens, int64_t, int64_t, int64_t);
+  if (kRows < ROWS && t.count == 1) return multiply_tokens<Transposed, ROWS>(t, rows, first_last);
+  using Kernel = void (*)(const Tokens&, int64_t, int64_t, int64_t);
   static constexpr Kernel kernels[kTokens] = {
       multiply_block<Transposed, kRows, 1, false>, multiply_block<Transposed, kRows, 2, false>,
       multiply_block<Transposed, kRows, 3, false>, multiply_block<Transposed, kRows, 4, false>};
@@ -121,7 +124,7 @@ void few_tokens_of(const Product& p, bool is_transposed) {
   const int64_t outputs = is_transposed ? matrix.columns : matrix.rows;
   const Pool pool = p.pool.sized_for(1.0 * matrix.rows * matrix.columns / kLanes * (3 + count));
   // One more cache line between tokens keeps them out of each other's cache sets.
-  const int64_t x_stride = round_up(inputs, 16) + 16, y_stride = round_up(outputs, 16) + 16;
+  const int64_t x_stride = round_up(inputs, 32) + 16, y_stride = round_up(outputs, 32) + 16;
 
   // The transpose adds into all outputs from every row, so each part has outputs of its own.
   const int64_t sums = is_transposed ? std::clamp<int64_t>(inputs / 16, 1, pool.threads) : 1;
@@ -142,7 +145,7 @@ void few_tokens_of(const Product& p, bool is_transposed) {
   const int64_t parts = is_transposed ? sums : std::min(pool.fine_tasks(), 2 * pool.threads);
   pool.run(parts, [&](int64_t i) {
     const Tokens t{matrix, p.values, count, x_stride, y_stride, x, y + is_transposed * i * y_size};
-    const Range rows = Range{0, matrix.rows}.part(i, parts, kRows);
+    const Range rows = Range{0, matrix.rows}.part(i, parts, 4);
     if (!is_transposed) {
       return is_finite ? multiply_tokens<false>(t, rows, first_last)
                        : multiply_entries(t, rows, false);
@@ -169,7 +172,8 @@ void few_tokens_of(const Product& p, bool is_transposed) {
                : transpose(y, y_stride, result, count, count, outputs);
 }
 
-inline void few_tokens(const FewTokens& arguments) {
+// The batch or the width is 1.
+inline void few_tokens(const BitmapProduct& arguments) {
   const auto kernel = arguments.is_wide ? few_tokens_of<Real> : few_tokens_of<Stored>;
   kernel(arguments.product, arguments.is_transposed);
 }

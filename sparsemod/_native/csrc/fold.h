@@ -22,7 +22,7 @@ inline void run_folded(const Product& p, bool is_transposed, void (*kernel)(cons
   const auto fold = [&](const Stored* dense, int64_t rows) {
     Buffer<Stored> wide(dense ? rows * width : 0);
     in_blocks(dense ? rows : 0, [&](Range part) {
-      pack({dense, rows, p.width}, all, part, wide.data() + part.begin * width, width);
+      pack<Stored>({dense, rows, p.width}, all, part, wide.data() + part.begin * width, width);
     });
     return wide;
   };
@@ -32,7 +32,8 @@ inline void run_folded(const Product& p, bool is_transposed, void (*kernel)(cons
   kernel({p.pool, p.matrix, p.order, 1, width, x.data(), p.values, result.data(), partner.data(),
           p.dots});
   in_blocks(p.values ? outputs : 0, [&](Range part) {
-    unpack(result.data() + part.begin * width, width, {p.result, outputs, p.width}, all, part);
+    const Dense<Stored> target{p.result, outputs, p.width};
+    unpack(result.data() + part.begin * width, width, target, all, part);
   });
 }
 

@@ -11,6 +11,9 @@ namespace sparsemod {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// Of a word that has any.
+inline uint64_t lowest_bit(uint64_t word) { return unsigned(__builtin_ctzll(word)); }
+
 struct Range {
   int64_t begin, end;
 
@@ -61,9 +64,16 @@ struct Matrix {
 
   int64_t nnz() const { return pointers[rows]; }
   bool is_bitmap() const { return !indices.bytes; }
-  int64_t row_bytes() const { return round_up(columns, 64) / 8; }
+  int64_t words() const { return ceil_div(columns, 64); }
+  int64_t row_bytes() const { return 8 * words(); }
+  Range columns_of(Range words) const { return {64 * words.begin, std::min(64 * words.end, columns)}; }
   const uint8_t* bits(int64_t row) const {
     return reinterpret_cast<const uint8_t*>(indices.data) + row * row_bytes();
+  }
+  uint64_t word(int64_t row, int64_t at) const {
+    uint64_t found;
+    std::memcpy(&found, bits(row) + 8 * at, sizeof found);
+    return found;
   }
 
   // Calls visit(entry, column) for each entry of `row`, in either encoding.
@@ -75,11 +85,11 @@ struct Matrix {
       for (; entry < end; ++entry) visit(entry, indices[entry]);
       return;
     }
-    const uint8_t* const words = bits(row);
-    for (int64_t first = 0; entry < end; first += 64) {
-      uint64_t word;
-      std::memcpy(&word, words + first / 8, sizeof word);
-      for (; word; word &= word - 1) visit(entry++, first + __builtin_ctzll(word));
+    const Matrix copy = *this;  // Which no store can alias.
+    for (int64_t at = 0; entry < end; ++at) {
+      for (uint64_t left = copy.word(row, at); left; left &= left - 1) {
+        visit(entry++, 64 * at + lowest_bit(left));
+      }
     }
   }
 
@@ -91,6 +101,13 @@ struct Matrix {
       indices[middle] < column ? low = middle + 1 : high = middle;
     }
     return low;
+  }
+
+  // The same for a bitmap.
+  int64_t first_entry_from_word(int64_t row, int64_t first) const {
+    int64_t entry = pointers[row];
+    for (int64_t at = 0; at < first; ++at) entry += __builtin_popcountll(word(row, at));
+    return entry;
   }
 
   // One of `parts` runs of rows that cost about the same, however skewed their lengths are.

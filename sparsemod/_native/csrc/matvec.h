@@ -8,31 +8,56 @@
 
 namespace sparsemod::TYPED {
 
-inline void multiply_rows(const Product p, Range rows) {
-  constexpr int kSums = 4;  // Independent, to hide the latency of an addition.
-  constexpr int64_t kBlock = 1024;
-  const Columns indices = p.matrix.indices;
+template <class Column>
+void multiply_rows(const Product p, Range rows) {
+  constexpr int kSums = 8;  // Independent, to hide the latency of an addition.
+  constexpr int64_t kBlock = 256 * kSums;
+  const auto term = [&](int64_t entry) ALWAYS {
+    return Real(p.values[entry]) * p.x[p.matrix.indices.at<Column>(entry)];
+  };
+  int64_t entry = p.matrix.pointers[rows.begin];
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    double total = 0;
-    const int64_t row_end = p.matrix.pointers[row + 1];
-    for (int64_t entry = p.matrix.pointers[row]; entry < row_end;) {
-      const int64_t end = std::min(entry + kBlock, row_end);
-      Real sums[kSums] = {};
-      for (; entry + kSums <= end; entry += kSums) {
-        UNROLL for (int i = 0; i < kSums; ++i) sums[i] +=
-            Real(p.values[entry + i]) * p.x[indices[entry + i]];
+    const int64_t end = p.matrix.pointers[row + 1];
+    Real rest = 0;
+    if (__builtin_expect(end - entry >= kSums, 0)) {
+      double total = 0;
+      while (end - entry >= kSums) {
+        Quad sums[kSums / 4] = {};
+        for (const int64_t last = std::min(entry + kBlock, end) - kSums; entry <= last;) {
+          UNROLL for (Quad& quad : sums) {
+            const auto x = [&](int i) ALWAYS { return Real(p.x[p.matrix.indices.at<Column>(entry + i)]); };
+            const auto v = [&](int i) ALWAYS { return Real(p.values[entry + i]); };
+            quad += Quad{v(0), v(1), v(2), v(3)} * Quad{x(0), x(1), x(2), x(3)};
+            entry += 4;
+          }
+        }
+        const Quad quad = sums[0] + sums[1];
+        total += (quad[0] + quad[2]) + (quad[1] + quad[3]);
       }
-      for (; entry < end; ++entry) sums[0] += Real(p.values[entry]) * p.x[indices[entry]];
-      total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      rest = total;
     }
-    p.result[row] = Real(total);
+    // Most rows of a mesh or a graph are this short, and a loop would cost as much as their terms.
+    switch (end - entry) {
+      case 7: rest += term(end - 7); [[fallthrough]];
+      case 6: rest += term(end - 6); [[fallthrough]];
+      case 5: rest += term(end - 5); [[fallthrough]];
+      case 4: rest += term(end - 4); [[fallthrough]];
+      case 3: rest += term(end - 3); [[fallthrough]];
+      case 2: rest += term(end - 2); [[fallthrough]];
+      case 1: rest += term(end - 1); [[fallthrough]];
+      case 0: break;
+      default: __builtin_unreachable();
+    }
+    p.result[row] = rest;
+    entry = end;
   }
 }
 
 // result = A @ x.
 inline void matvec(const Product& p) {
   const Pool pool = p.pool.sized_for(2.0 * p.matrix.nnz() + 8.0 * p.matrix.rows);
-  pool.in_runs(p.matrix, [&](Range rows) { multiply_rows(p, rows); });
+  const auto kernel = p.matrix.indices.bytes == 2 ? multiply_rows<uint16_t> : multiply_rows<int32_t>;
+  pool.in_runs(p.matrix, [&](Range rows) { kernel(p, rows); });
 }
 
 template <bool Sums, bool Dots>

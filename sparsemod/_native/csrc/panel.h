@@ -59,8 +59,8 @@ void copy_rows(const From* from, int64_t from_stride, To* to, int64_t to_stride,
 }
 
 // `stride` is the panel's width, or that rounded up to whole vectors with zeros.
-template <class Number>
-void pack(Dense<const Stored> from, Panel panel, Range rows, Number* to, int64_t stride) {
+template <class From, class To>
+void pack(Dense<const From> from, Panel panel, Range rows, To* to, int64_t stride) {
   if (panel.width() < stride) {
     for (int64_t row = 1; row <= rows.size(); ++row) store(to + row * stride - kLanes, Vec{});
   }
@@ -75,8 +75,8 @@ void pack(Dense<const Stored> from, Panel panel, Range rows, Number* to, int64_t
   }
 }
 
-template <class Number>
-void unpack(const Number* from, int64_t stride, Dense<Stored> to, Panel panel, Range rows) {
+template <class From, class To>
+void unpack(const From* from, int64_t stride, Dense<To> to, Panel panel, Range rows) {
   const auto target = [&](int64_t i) {
     return to.at(panel.items.begin + i, rows.begin, panel.columns.begin);
   };

@@ -19,4 +19,11 @@ struct Product {
   Stored* dots;
 };
 
+// For the kernels that read a bitmap as it is, which give no dots.
+struct BitmapProduct {
+  Product product;
+  int64_t is_transposed;
+  int64_t is_wide;  // Whether x and the result are `Real`, although the values are not.
+};
+
 }  // namespace sparsemod::TYPED

@@ -248,18 +248,40 @@ INLINE Quad sum_each(const V (&v)[4]) {
   }
 }
 
-// Transposes a square of kLanes x kLanes numbers by repeated perfect shuffles.
+// One half of each pair of runs of `Run` lanes: that of `a`, and then that of `b`.
+template <int Run, int Half>
+struct Trade {
+  static constexpr int at(int lane) { return (lane & ~Run) + Half * Run + !!(lane & Run) * kLanes; }
+};
+
+template <int Run>
+INLINE void trade_runs(Vec (&rows)[kLanes]) {
+  if constexpr (Run < kLanes) {
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (i & Run) continue;
+      const Vec a = rows[i], b = rows[i + Run];
+      rows[i] = shuffled<Trade<Run, 0>>(a, b), rows[i + Run] = shuffled<Trade<Run, 1>>(a, b);
+    }
+    trade_runs<2 * Run>(rows);
+  }
+}
+
+// Transposes a square of kLanes x kLanes numbers. Shuffles are cheapest within 16 bytes, so squares
+// of that width are transposed first, by perfect shuffles, and then moved as wholes.
 template <class From, class To>
 INLINE void transpose_square(const From* from, int64_t from_stride, To* to, int64_t to_stride) {
+  constexpr int kRun = 16 / sizeof(Real);
   Vec rows[kLanes], zipped[kLanes];
   UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
-  UNROLL for (int span = 1; span < kLanes; span *= 2) {
-    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = shuffled<Zip<kLanes, 0>>(rows[i], rows[i + kLanes / 2]);
-      zipped[2 * i + 1] = shuffled<Zip<kLanes, 1>>(rows[i], rows[i + kLanes / 2]);
+  UNROLL for (int span = 1; span < kRun; span *= 2) {
+    UNROLL for (int i = 0; i < kLanes; i += 2) {
+      const int first = i / kRun * kRun + i % kRun / 2;
+      zipped[i] = shuffled<Zip<kRun, 0>>(rows[first], rows[first + kRun / 2]);
+      zipped[i + 1] = shuffled<Zip<kRun, 1>>(rows[first], rows[first + kRun / 2]);
     }
     UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
+  trade_runs<kRun>(rows);
   UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, rows[i]);
 }
 

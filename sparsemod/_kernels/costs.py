@@ -1,0 +1,70 @@
+"""What each way to a product costs on a CPU. ``python -m benchmarks.costs`` measures a set."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sparsemod import _native
+
+
+class Cost(NamedTuple):
+    """In nanoseconds, with two threads in float32. Only the ratios within one set matter."""
+
+    position: float = 0
+    entry: float = 0
+    position_and_token: float = 0
+    entry_and_token: float = 0
+
+    def of(self, density: float, tokens: int) -> float:
+        """For each position of the matrix."""
+        once = self.position + density * self.entry
+        return once + tokens * (self.position_and_token + density * self.entry_and_token)
+
+
+class Costs(NamedTuple):
+    dense: Cost
+    few_tokens: Cost
+    tiles: Cost
+    tiles_transposed: Cost
+    sweep: Cost
+    sweep_transposed: Cost  # On a transposed pattern that is kept.
+    sweep_for_gradients: Cost
+    decoding: Cost  # Of a bitmap that keeps no columns, before a sweep.
+    transposing: Cost  # Likewise.
+
+
+# On an AMD EPYC (Zen 3).
+_AVX2 = Costs(
+    dense=Cost(0.45, 0, 0.013),
+    few_tokens=Cost(0.03, 0, 0.012),
+    tiles=Cost(0.05, 0.5, 0.0008, 0.015),
+    tiles_transposed=Cost(0.05, 0.5, 0.0003, 0.033),
+    sweep=Cost(0, 0.5, 0, 0.028),
+    sweep_transposed=Cost(0, 4, 0, 0.028),
+    sweep_for_gradients=Cost(0, 4, 0, 0.05),
+    decoding=Cost(0, 0.7),
+    transposing=Cost(0, 6),
+)
+
+# On an Intel Xeon (Ice Lake). The tiles' are estimates: those of AVX2, scaled as the dense one is.
+_AVX512 = Costs(
+    dense=Cost(0.45, 0, 0.009),
+    few_tokens=Cost(0.04, 0, 0.015),
+    tiles=Cost(0.05, 0.5, 0.0006, 0.014),
+    tiles_transposed=Cost(0.05, 0.5, 0.0002, 0.026),
+    sweep=Cost(0, 0.5, 0, 0.026),
+    sweep_transposed=Cost(0, 4, 0, 0.026),
+    sweep_for_gradients=Cost(0, 4, 0, 0.044),
+    decoding=Cost(0, 0.7),
+    transposing=Cost(0, 6),
+)
+
+# Estimates. NEON's vectors are half as wide, and "generic" expands a bitmap lane by lane.
+_NEON = _AVX2._replace(few_tokens=Cost(*(2 * each for each in _AVX2.few_tokens)))
+_GENERIC = _AVX2._replace(few_tokens=Cost(*(6 * each for each in _AVX2.few_tokens)))
+
+_BY_BUILD = {"avx512": _AVX512, "neon": _NEON, "generic": _GENERIC}
+
+
+def current() -> Costs:
+    return _BY_BUILD.get(_native.build, _AVX2)
