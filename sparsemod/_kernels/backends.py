@@ -12,7 +12,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, get_num_threads
-from torch._C import _dispatch_keys
+from torch._C import DispatchKey, _dispatch_keys
 
 from sparsemod import _native
 from sparsemod._kernels import native, portable, triton
@@ -84,8 +84,9 @@ class Sweeper(Backend, Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
 
-with lasting():  # Any other layout, device, wrapper or lazy negation has other keys.
+with lasting():  # Any other layout, device, wrapper or lazy negation has a key beyond these.
     _PLAIN_KEYS = _dispatch_keys(torch.empty(0, device="cpu"))
+    _ODD_KEYS = ~_PLAIN_KEYS.add(DispatchKey.Python).add(DispatchKey.PythonTLSSnapshot).raw_repr()
 
 
 def _backend(pattern: Pattern, x: Tensor, way: str, times_zeros: Tensor | None) -> Backend:
@@ -104,7 +105,7 @@ def _sweeper(pattern: Pattern, x: Tensor) -> Sweeper:
 def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bool) -> Tensor:
     """``op(A)`` applied along `dim` of `x`."""
     values, x = plain(values), plain(x)
-    kind = _kind(values, x, dim, transpose)
+    kind = _kind(pattern, values, x, dim, transpose)
     if multiply := pattern.prepared.get(kind):
         return multiply(values, x)  # type: ignore[no-any-return]
     check_product(pattern, values, x, dim, transpose)
@@ -132,10 +133,38 @@ def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bo
     return _cast(result, x.dtype)
 
 
-def _kind(values: Tensor, x: Tensor, *options: Hashable) -> Hashable:
-    """All that the checks and the choice of a kernel depend on, beside the pattern."""
-    is_cpu, runtime = values.is_cpu and x.is_cpu, id(_native.library)
-    return values.shape, values.dtype, x.shape, x.dtype, is_cpu, runtime, get_num_threads(), options
+def repeated(
+    pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bool, widens: bool
+) -> Tensor | None:
+    """`product` of plain operands in one dtype, if a native kernel is prepared for their kind.
+
+    `values` may be the sparse tensor itself, whose memory another thread may replace at any time.
+    So only its storage is checked, held and passed on. With `widens`, half precision gives float32.
+    """
+    dtype = x.dtype
+    if (_dispatch_keys(x).raw_repr() | _dispatch_keys(values).raw_repr()) & _ODD_KEYS:
+        return None
+    if dtype is not values.dtype or values.storage_offset() or not values.is_contiguous():
+        return None
+    storage = values.untyped_storage()
+    if storage.nbytes() < pattern.nnz * dtype.itemsize or not check_memory(x):
+        return None
+    if widens and dtype in HALF_DTYPES:
+        x = x.float()
+    multiply = pattern.prepared.get((dtype, x.dtype, x.shape, dim, transpose, *runtime()))
+    return multiply(storage, x) if multiply and native.covers(pattern, x) else None
+
+
+def runtime() -> tuple[int, int]:
+    """What a prepared call depends on, beside its operands."""
+    return id(_native.library), get_num_threads()
+
+
+def _kind(pattern: Pattern, values: Tensor, x: Tensor, *options: Hashable) -> Hashable:
+    """All that the checks and the choice of a kernel depend on. None is never prepared."""
+    if values.is_cpu and x.is_cpu and values.shape == (pattern.nnz,):
+        return values.dtype, x.dtype, x.shape, *options, *runtime()
+    return None
 
 
 def _may_prepare(pattern: Pattern, values: Tensor, x: Tensor, way: str) -> bool:
@@ -198,7 +227,7 @@ def gradients(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `product` for `values` and for `x`, which share much of their work."""
     values, x, grad = plain(values), plain(x), plain(grad)
-    kind = _kind(values, x, dim, transpose, grad.shape, grad.dtype, grad.is_cpu)
+    kind = _kind(pattern, values, x, dim, transpose, grad.shape, grad.dtype, grad.is_cpu)
     if differentiate := pattern.prepared.get(kind):
         return differentiate(values, x, grad)  # type: ignore[no-any-return]
     check_product(pattern, values, x, dim, transpose)
@@ -268,7 +297,7 @@ def contraction(abc: tuple[Pattern, ...], first: Tensor, second: Tensor, wanted:
 
 def plain(tensor: Tensor, keeps_strides: bool = False) -> Tensor:
     """`tensor` with its numbers laid out in memory as they read."""
-    if _dispatch_keys(tensor) != _PLAIN_KEYS:
+    if _dispatch_keys(tensor).raw_repr() & _ODD_KEYS:
         tensor = torch._C._functorch.unwrap_if_dead(tensor)
         check_dense(tensor)
         if tensor._is_zerotensor():

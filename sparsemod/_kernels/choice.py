@@ -18,7 +18,7 @@ SWEEP, FEW_TOKENS, TILES, DENSE = "sweep", "few_tokens", "tiles", "dense"
 
 _MOST_SCATTERED = 32  # Up to here at least, a transposed sweep needs no transposed pattern.
 _MOST_FEW_TOKENS = 4
-_MOST_TILED_TERMS = 1 << 17  # The sums of the tiles are added one after the other.
+MOST_TILED_TERMS = 1 << 17  # The sums of the tiles are added one after the other.
 
 
 def way_for(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: bool) -> str:
@@ -53,7 +53,7 @@ def _on_cpu(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: 
         steps = {SWEEP: [table.sweep_transposed if turns else table.sweep], DENSE: [table.dense]}
         if not sweeps.keeps_caches(pattern):
             steps[SWEEP].append(table.transposing if turns else table.decoding)
-        if pattern.shape[not transpose] <= _MOST_TILED_TERMS:
+        if pattern.shape[not transpose] <= MOST_TILED_TERMS:
             steps[TILES] = [table.tiles_transposed if transpose else table.tiles]
         if 1 in extent:
             steps[FEW_TOKENS] = [table.few_tokens]

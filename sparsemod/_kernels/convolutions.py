@@ -8,10 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsemod._kernels import native
-from sparsemod._kernels.backends import check_convolution, is_finite, plain
-from sparsemod._kernels.native import shifts
-from sparsemod._kernels.native.shifts import grid_for
+from sparsemod._kernels import costs, native
+from sparsemod._kernels.backends import check_convolution, is_finite, plain, runtime
+from sparsemod._kernels.native import unfolding
 from sparsemod._kernels.portable import dense, patches
 from sparsemod._kernels.windows import (
     VALUES,
@@ -28,6 +27,8 @@ from sparsemod._pattern import Pattern
 from sparsemod._pattern.caches import is_warm_up
 
 _SPARSEST_ON_ACCELERATOR = 0.01  # A guess, and the scratch is then at most 100 times the values.
+_IN_CACHE, _IN_MEMORY = 0.1, 0.7  # Nanoseconds to unfold a number: to a tile, and as a whole.
+_PORTABLE_SWEEP = 2.3  # Beside a native one.
 
 
 def convolution(
@@ -50,28 +51,31 @@ def gradients(
 def _convolve(weight: Pattern, fields: Any, given: Operands, roles: Sequence[int]) -> Operands:
     windows = Windows._make([*map(tuple, fields[:4]), fields[4]])  # Hashable, for the caches.
     given = {role: plain(operand, keeps_strides=role != VALUES) for role, operand in given.items()}
+    kinds = [(role, each.shape, each.dtype, each.is_cpu) for role, each in given.items()]
+    kind = windows, *roles, *kinds, *runtime()
+    if convolve := weight.prepared.get(kind):
+        return convolve(given)  # type: ignore[no-any-return]
     check_convolution(weight, windows, given)
     if not (weight.nnz and len(batch_in(given)) and math.prod(windows.size)):
         results = new_results(weight.shape, weight.nnz, windows, given, roles)
         return {role: result.zero_() for role, result in results.items()}
-    return _backend(weight, windows, given, roles).convolve(weight, windows, given, roles)
+    if (backend := _backend(weight, windows, given, roles)) is not unfolding:
+        return backend.convolve(weight, windows, given, roles)  # type: ignore[no-any-return]
+    convolve = unfolding.prepared(weight, windows, batch_in(given), roles)
+    return weight.keep_prepared(kind, convolve)(given)
 
 
 def _backend(weight: Pattern, windows: Windows, given: Operands, roles: Sequence[int]) -> Any:
     """The quickest way, unless it would lose digits, or multiply inf or NaN by zeros of its own."""
     batch = batch_in(given)
     is_spread = _spares_memory(weight, windows, batch, roles)
-    backend = dense if is_spread else _quickest(weight, windows, batch)
-    if backend is shifts and shifts.has_long_rows(weight, windows, roles):
-        return patches
-    if backend is dense:
-        if is_warm_up(weight.device):
-            _rehearse(weight, windows, given, roles)
-        times_zeros = [X] if Y in roles else [Y] if X in roles else []
-    else:
-        times_zeros = [VALUES, X] if backend is shifts and Y not in roles else []
-    is_safe = all(is_finite(given[role]) for role in times_zeros if role in given)
-    return backend if is_safe else patches
+    backend = dense if is_spread else _quickest(weight, windows, batch, roles)
+    if backend is not dense:
+        return backend if backend is patches or unfolding.covers(weight, windows, batch, roles) else patches
+    if is_warm_up(weight.device):
+        _rehearse(weight, windows, given, roles)
+    times_zeros = [X] if Y in roles else [Y] if X in roles else []
+    return dense if all(is_finite(given[role]) for role in times_zeros) else patches
 
 
 def _rehearse(weight: Pattern, windows: Windows, given: Operands, roles: Sequence[int]) -> None:
@@ -90,28 +94,25 @@ def _spares_memory(weight: Pattern, windows: Windows, batch: Tensor, roles: Sequ
     return 4 * weight.nnz >= math.prod(weight.shape) and as_matrix(weight, 1).is_bitmap
 
 
-def _quickest(weight: Pattern, windows: Windows, batch: Tensor) -> Any:
-    """By costs in nanoseconds, as in `choice.way_for`."""
+def _quickest(weight: Pattern, windows: Windows, batch: Tensor, roles: Sequence[int]) -> Any:
     if not batch.is_floating_point():
         return patches
-    (outputs, inputs), whole = weight.shape[:2], math.prod(weight.shape)
+    outputs, whole = weight.shape[0], math.prod(weight.shape)
     if not batch.is_cpu:
         return dense if weight.nnz >= _SPARSEST_ON_ACCELERATOR * whole else patches
-    is_native = native.covers(as_matrix(weight, windows.groups), batch)
-    count, per_entry = (
-        len(batch) * math.prod(windows.counts(weight.shape)),
-        0.026 if is_native else 0.06,
-    )
-    unfolded = windows.groups * whole // outputs
-    costs = {
-        dense: whole * (0.6 + 0.009 * count),
-        patches: count * (per_entry * weight.nnz + 0.7 * (unfolded + outputs)),
-    }
-    if is_native:
-        grid = grid_for(weight.shape, windows)
-        count, lines = (
-            len(batch) * math.prod(grid.size),
-            outputs + inputs * windows.groups * len(grid.of_x),
-        )
-        costs[shifts] = count * (per_entry * weight.nnz + 0.35 * lines)
-    return min(costs, key=costs.__getitem__)
+    matrix, table = as_matrix(weight, windows.groups), costs.current()
+    density, tokens = weight.nnz / whole, len(batch) * math.prod(windows.counts(weight.shape))
+    # For each position of the weight, as costs are: the numbers that x unfolds to, and y has.
+    unfolded, results = tokens * windows.groups / outputs, tokens * outputs / whole
+    sweep = table.sweep_for_gradients if len(roles) > 1 else table.sweep
+    per_entry = sweep.of(density, tokens)
+    times = {dense: len(roles) * table.dense.of(density, tokens)}
+    if not native.covers(matrix, batch):
+        per_entry *= _PORTABLE_SWEEP
+    elif Y in roles:  # Without a bitmap, tiles are wider, and so fewer.
+        share = windows.groups / (1 if matrix.is_bitmap else 4)
+        times[unfolding] = share * table.tiles.of(density / share, tokens) + _IN_CACHE * unfolded
+    else:
+        times[unfolding] = per_entry + len(roles) * _IN_CACHE * unfolded
+    times[patches] = per_entry + len(roles) * _IN_MEMORY * (unfolded + results)
+    return min(times, key=times.__getitem__)

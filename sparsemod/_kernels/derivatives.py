@@ -107,6 +107,11 @@ def is_traced(a: Tensor, b: Tensor) -> bool:
     )
 
 
+def is_any_watching() -> bool:
+    """Whether a transform, a mode or a tracer is at work, on whatever operands."""
+    return _is_transformed() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
+
+
 def is_unobserved(a: Tensor, b: Tensor) -> bool:
     """Whether this is plain eager code, which may look at numbers to choose its way."""
     return not (_is_transformed() or is_traced(a, b))

@@ -24,7 +24,8 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _FOR_PATTERNS = ("sort", "decode", "transpose", "product_pattern", "draw", "walk")
 _FOR_VALUES = (
     *("matmul", "matvec", "vecmat", "scatter", "scatter_suits", "extremes"),
-    *("few_tokens", "tiles", "to_dense_rows", "from_dense_rows", "sparse_product", "sweep_runs"),
+    *("few_tokens", "tiles", "to_dense_rows", "from_dense_rows", "sparse_product"),
+    *("convolve", "convolve_back"),
 )
 
 #: For the name and the dtype of each kernel, its name in the library.
@@ -104,7 +105,7 @@ def guard_forks() -> None:
 build, library = load_best()
 
 #: For each number of words, the function that makes an argument of them.
-PACKERS = [struct.Struct(f"{count}q").pack for count in range(32)]
+PACKERS = [struct.Struct(f"{count}q").pack for count in range(40)]
 
 
 def pool() -> tuple[int, int]:

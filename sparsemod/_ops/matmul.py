@@ -10,10 +10,12 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass, _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
 from sparsemod import _kernels
 from sparsemod._errors import unsupported
-from sparsemod._kernels import derivatives
+from sparsemod._kernels import backends, derivatives
 from sparsemod._ops import broadcasting
 from sparsemod._ops.operands import (
     as_operand,
@@ -33,6 +35,7 @@ from sparsemod._pattern.products import product_pattern
 from sparsemod._precision import (
     as_autocast,
     in_one_dtype,
+    is_any_autocast,
     widened,
     without_autocast,
 )
@@ -68,12 +71,14 @@ def _with_dense(
     With `is_unrounded`, half precision gives float32. A dense product is scaled and added to in
     that type, where it neither overflows nor cancels.
     """
+    if reduce == "sum" and (result := _again(sparse, x, dim, transpose, is_unrounded)) is not None:
+        return result
     values, pattern = sparse.values(), sparse._pattern
     if not pattern.is_matrix:
         require_matrix(pattern, name)
     if not (values.is_cpu and x.is_cpu) and values.device != x.device:
         values, pattern = parts_on(sparse, x.device)
-    may_cast = torch._C._is_any_autocast_enabled() or x.is_mps  # A quicker `is_any_autocast`.
+    may_cast = _is_any_autocast_enabled() or x.is_mps  # A quicker `is_any_autocast`.
     if may_cast or values.dtype is not x.dtype or x.dtype is torch.bool:
         values, x = in_one_dtype(name, values, x)
     if is_unrounded:
@@ -95,6 +100,24 @@ def _with_dense(
             pattern.origin, values[pattern.order_back], x, dim, not transpose
         )
     return derivatives.product(pattern, values, x, dim, transpose)
+
+
+def _again(sparse: Sparse, x: Tensor, dim: int, transpose: bool, widens: bool) -> Tensor | None:
+    """The short way, for a kind of product that has been checked before and that nothing records.
+
+    A language model makes hundreds for a token, each of which takes less time than the long way.
+    """
+    if is_dynamo_compiling() or type(x) is not Tensor or not (pattern := sparse._pattern).prepared:
+        return None
+    with DisableTorchFunctionSubclass():
+        if torch.is_grad_enabled():
+            if x.requires_grad or sparse.requires_grad or sparse._shared_values is not None:
+                return None
+        if not sparse.is_leaf or derivatives.is_any_watching() or _is_any_autocast_enabled():
+            return None
+        if sparse._digests or sparse._change:
+            sparse._check_current()
+        return backends.repeated(pattern, sparse, x, dim, transpose, widens)
 
 
 def _sparse_sparse(name: str, left: Sparse, right: Sparse, is_unrounded: bool) -> Sparse:
@@ -292,8 +315,12 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _with_bias(name: str, product: Tensor, bias: Tensor, x: Tensor) -> Tensor:
-    bias, _ = in_one_dtype(name, bias, x)
-    return (product + bias).to(bias.dtype)
+    """`product` is new, and may be written to."""
+    if bias.dtype is not x.dtype or is_any_autocast():
+        bias, _ = in_one_dtype(name, bias, x)
+    fits = bias.dim() == 1 <= product.dim() and derivatives.is_unobserved(product, bias)
+    total = product.add_(bias) if fits and bias.shape[0] == product.shape[-1] else product + bias
+    return total if total.dtype is bias.dtype else total.to(bias.dtype)
 
 
 @implements(torch.sparse.sampled_addmm)

@@ -98,7 +98,7 @@ class Guest:
 
     def stand_in(self, patch):
         """Become the only build of the native kernels."""
-        data_ptr = torch.Tensor.data_ptr
+        data_ptr, start_of = torch.Tensor.data_ptr, torch.UntypedStorage.data_ptr
 
         def noted_data_ptr(tensor):
             if address := data_ptr(tensor):
@@ -106,11 +106,16 @@ class Guest:
                 self.storages[address] = storage.data_ptr(), storage.nbytes()
             return address
 
+        def noted_start(storage):
+            self.storages[start_of(storage)] = start_of(storage), storage.nbytes()
+            return start_of(storage)
+
         library = {
             kernel: functools.partial(self.call, symbol)
             for kernel, symbol in _native.SYMBOLS.items()
         }
         patch.setattr(torch.Tensor, "data_ptr", noted_data_ptr)
+        patch.setattr(torch.UntypedStorage, "data_ptr", noted_start)
         patch.setattr(_native, "runnable", lambda: ("neon",))
         patch.setattr(_native, "load", {"neon": library}.__getitem__)  # None would skip tests.
         patch.setattr(_native, "build", "neon")

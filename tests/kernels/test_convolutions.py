@@ -11,18 +11,18 @@ from torch.testing import assert_close
 
 from sparsemod import Sparse, SparseParameter, _native
 from sparsemod._kernels import convolutions, windows
-from sparsemod._kernels.native import shifts
+from sparsemod._kernels.native import unfolding
 from sparsemod._kernels.portable import dense, patches
 from tests.helpers import assert_like_dense, ring
 
-WAYS = {"patches": patches, "dense": dense, "shifts": shifts}
+WAYS = {"patches": patches, "dense": dense, "unfolding": unfolding}
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
 @pytest.fixture(params=WAYS)
 def way(request, monkeypatch):
-    if request.param == "shifts" and _native.library is None:
+    if request.param == "unfolding" and _native.library is None:
         pytest.skip("the native kernels are not built, or are turned off")
     monkeypatch.setattr(convolutions, "_quickest", lambda *args: WAYS[request.param])
 
@@ -97,7 +97,7 @@ def test_large_weight_in_each_dtype(way, dtype):
 @pytest.mark.parametrize("length", [3, 40, 251])
 def test_each_build_sweeps_tiles_and_panels(build, dtype, length, monkeypatch):
     monkeypatch.setattr(_native, "library", build)
-    monkeypatch.setattr(convolutions, "_quickest", lambda *args: shifts)
+    monkeypatch.setattr(convolutions, "_quickest", lambda *args: unfolding)
     # Sums of small integers are exact in any order.
     weight, x = (3 * pruned(70, 90, 3)).round().to(dtype), images(2, 90, length).round().to(dtype)
     for needs in ((True, True), (True, False), (False, True)):

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from sparsemod import Sparse, _native
 from sparsemod._kernels import convolutions
-from sparsemod._kernels.native import shifts
+from sparsemod._kernels.native import unfolding
 from sparsemod._kernels.portable import patches
 from tests.helpers import assert_like_dense, densify, ring
 from tests.kernels.conftest import cpu_backend  # noqa: F401
@@ -126,7 +126,7 @@ BATCHES = {
 def test_gradient_over_a_long_batch(name, trains_input, monkeypatch):
     # So small a weight would go to PyTorch's own convolution.
     monkeypatch.setattr(
-        convolutions, "_quickest", lambda *_: shifts if _native.library else patches
+        convolutions, "_quickest", lambda *_: unfolding if _native.library else patches
     )
     (product, shape), W = BATCHES[name], Sparse(ring().float())
     values, x = W.values().requires_grad_(), torch.ones(shape, requires_grad=trains_input)

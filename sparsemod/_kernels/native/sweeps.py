@@ -29,7 +29,7 @@ def prepared_product(
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """`product` of any values and x of this kind. It does not refer to `pattern`."""
     if extent == _VECTOR and not transpose:
-        sweep = _prepared("matvec", dtype, pattern, with_columns(pattern), None, extent)
+        sweep = bound("matvec", dtype, pattern, with_columns(pattern), None, extent)
     else:
         sweep = _sweep(pattern, dtype, extent, transpose, False)
     return _multiplier(sweep, shape)
@@ -84,7 +84,7 @@ def extremes(
     values, rows = values.to(x.dtype), with_columns(pattern)
     best, winners = x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
     operands = x.data_ptr(), values.data_ptr(), best.data_ptr(), 0, 0, largest, winners.data_ptr()
-    _prepared("extremes", x.dtype, pattern, rows, None, extent)(*operands)
+    bound("extremes", x.dtype, pattern, rows, None, extent)(*operands)
     return best, winners
 
 
@@ -125,8 +125,8 @@ def _sweep(
             with_columns(pattern, is_training=True)
         is_kept = keeps_caches(pattern) or "transposed" in pattern._caches
         back, order = pattern.transposed() if is_kept else new_transpose(pattern)
-        return _prepared("matmul", dtype, back, with_columns(back, has_dots), order, extent)
-    return _prepared(name, dtype, pattern, with_columns(pattern, has_dots), None, extent)
+        return bound("matmul", dtype, back, with_columns(back, has_dots), order, extent)
+    return bound(name, dtype, pattern, with_columns(pattern, has_dots), None, extent)
 
 
 def _suits_scatter(pattern: Pattern, dtype: torch.dtype, width: int) -> bool:
@@ -136,7 +136,7 @@ def _suits_scatter(pattern: Pattern, dtype: torch.dtype, width: int) -> bool:
     return answer.value
 
 
-def _prepared(
+def bound(
     name: str,
     dtype: torch.dtype,
     pattern: Pattern,
@@ -173,7 +173,7 @@ def prepared_on_bitmap(
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """`prepared_product` by "tiles", or by "few_tokens" if the batch or the width is 1."""
     options = transpose, dtypes[0] is not dtypes[1]
-    return _multiplier(_prepared(name, dtypes[0], pattern, pattern.rows(), None, extent), shape, *options)
+    return _multiplier(bound(name, dtypes[0], pattern, pattern.rows(), None, extent), shape, *options)
 
 
 def to_dense_rows(pattern: Pattern, values: Tensor, rows: slice, panel: Tensor) -> None:

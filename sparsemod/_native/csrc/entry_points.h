@@ -1,13 +1,13 @@
 // The kernels that Python calls for one DTYPE, as sparsemod_<kernel>_<dtype>.
 #pragma once
 
+#include "convolve.h"
 #include "dense_rows.h"
 #include "extremes.h"
 #include "few_tokens.h"
 #include "matmul.h"
 #include "matvec.h"
 #include "scatter.h"
-#include "shifted.h"
 #include "sparse_product.h"
 #include "tiles.h"
 
@@ -27,6 +27,7 @@ TYPED_ENTRY_POINT(tiles, BitmapProduct)
 TYPED_ENTRY_POINT(to_dense_rows, DenseRows)
 TYPED_ENTRY_POINT(from_dense_rows, DenseRows)
 TYPED_ENTRY_POINT(sparse_product, SparseProduct)
-TYPED_ENTRY_POINT(sweep_runs, Shifted)
+TYPED_ENTRY_POINT(convolve, Convolution)
+TYPED_ENTRY_POINT(convolve_back, Convolution)
 
 }  // namespace sparsemod::TYPED

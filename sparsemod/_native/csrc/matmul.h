@@ -1,6 +1,7 @@
 // Products with a dense matrix or a batch, and their gradients: plans them and runs the sweeps.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "fold.h"
@@ -27,7 +28,7 @@ class Task {
         x_{p.x, p.matrix.columns, p.width},
         partner_{p.partner, p.matrix.rows, p.width},
         result_{p.result, p.matrix.rows, p.width},
-        has_blocks_(Packed && (plan.folds || kIsHalf)),
+        has_blocks_(Packed && (plan.folds || kIsHalf || plan.windows)),
         // Results wait in their block until the last tile; with one tile, only a few need to.
         block_rows_(has_blocks_ && plan.tiles == 1 ? std::min(kBlockRows, rows.size())
                                                    : rows.size()),
@@ -90,12 +91,16 @@ class Task {
       if (p_.values) job.result = in_place(result_, panel);
     }
 
+    std::optional<Unfolding> images;
+    if (plan_.windows) images.emplace(*plan_.windows, p_.matrix.rows, panel);
+
     for (int64_t row = rows_.begin; row < rows_.end; row += block_rows_) {
       job.rows = {row, std::min(row + block_rows_, rows_.end)};
       if (has_blocks_) {
         job.partner = {partner_block, stride, row};
         job.result = {result_block, stride, row};
-        if (dots_) pack(partner_, panel, job.rows, partner_block, stride);
+        if (dots_ && images) images->unfold(p_.partner, job.rows, partner_block);
+        if (dots_ && !images) pack(partner_, panel, job.rows, partner_block, stride);
       }
       for (int64_t index = 0; index < plan_.tiles; ++index) {
         job.tile = Range{0, p_.matrix.columns}.part(index, plan_.tiles);
@@ -103,11 +108,24 @@ class Task {
           pack(x_, panel, job.tile, tile, stride);
           job.x = {tile, stride, job.tile.begin};
         }
+        if constexpr (!Packed && !kIsHalf) {
+          if (lies_packed()) {
+            run_sweep<true>(job);
+            continue;
+          }
+        }
         run_sweep<Packed>(job);
       }
-      if (has_blocks_ && p_.values) unpack(result_block, stride, result_, panel, job.rows);
+      if (!has_blocks_ || !p_.values) continue;
+      images ? images->fold(result_block, job.rows, p_.result)
+             : unpack(result_block, stride, result_, panel, job.rows);
     }
     ++panels_;
+  }
+
+  // Whether x is as a tile would be, so that the leaner kernel can read it in place.
+  bool lies_packed() const {
+    return p_.width % kLanes == 0 && p_.width <= kWidestPacked && !p_.order && !plan_.prefetches;
   }
 
   template <class T>
@@ -152,7 +170,9 @@ inline void run_plan(Product p, const Plan& plan) {
     const int64_t group = index / plan.chunks, granule = std::max<int64_t>(1, kLanes / p.width);
     Real* const dots =
         has_partial_dots ? partial_dots.data() + group * nnz : reinterpret_cast<Real*>(p.dots);
-    const Range rows = p.matrix.rows_of_part(index % plan.chunks, plan.chunks);
+    const int64_t taps = plan.windows ? plan.windows->all_taps() : 1;  // A channel has one owner.
+    const Range even = p.matrix.rows_of_part(index % plan.chunks, plan.chunks);
+    const Range rows{round_up(even.begin, taps), round_up(even.end, taps)};
     const Range items = Range{0, p.batch}.part(group, plan.groups, granule);
     plan.packs ? Task<true>(p, dots, plan, rows).run(items)
                : Task<false>(p, dots, plan, rows).run(items);

@@ -8,48 +8,88 @@
 
 namespace sparsemod::TYPED {
 
+// The sum of the terms from `entry` to `end`, which are a multiple of eight.
+template <class Column>
+INLINE double sum_of_many(const Product& p, int64_t entry, int64_t end) {
+  constexpr int64_t kBlock = 2048;
+  const auto x = [&](int i) ALWAYS { return Real(p.x[p.matrix.indices.at<Column>(entry + i)]); };
+  const auto value = [&](int i) ALWAYS { return Real(p.values[entry + i]); };
+  double total = 0;
+  while (entry < end) {
+    Quad low{}, high{};
+    for (const int64_t last = std::min(entry + kBlock, end); entry < last; entry += 8) {
+      low += Quad{value(0), value(1), value(2), value(3)} * Quad{x(0), x(1), x(2), x(3)};
+      high += Quad{value(4), value(5), value(6), value(7)} * Quad{x(4), x(5), x(6), x(7)};
+    }
+    low += high;
+    total += (low[0] + low[2]) + (low[1] + low[3]);
+  }
+  return total;
+}
+
+template <class Column>
+INLINE void multiply_row(const Product& p, int64_t row) {
+  const int64_t entry = p.matrix.pointers[row], end = p.matrix.pointers[row + 1];
+  const auto term = [&](int64_t back) ALWAYS {
+    return Real(p.values[end - back]) * p.x[p.matrix.indices.at<Column>(end - back)];
+  };
+  Real odd = 0, even = 0;
+  if (end - entry >= 8) even = sum_of_many<Column>(p, entry, end - (end - entry) % 8);
+  switch ((end - entry) & 7) {  // Most rows of a graph are shorter, and would pay much for a loop.
+    case 7: odd += term(7); [[fallthrough]];
+    case 6: even += term(6); [[fallthrough]];
+    case 5: odd += term(5); [[fallthrough]];
+    case 4: even += term(4); [[fallthrough]];
+    case 3: odd += term(3); [[fallthrough]];
+    case 2: even += term(2); [[fallthrough]];
+    case 1: odd += term(1);
+  }
+  p.result[row] = odd + even;
+}
+
+// On a mesh, each row mostly has the entries of the one before, one column on. Then `kLanes` rows
+// take a lane each, and load x in whole vectors. Returns whether those from `row` on are like that.
+template <class Column>
+INLINE bool multiply_band(const Product& p, int64_t row) {
+  constexpr int64_t kMostDiagonals = 256;
+  using Int32s = VectorOf<int32_t, kLanes>::Type;
+  const int32_t* const pointers = p.matrix.pointers + row;
+  const int32_t first = pointers[0], length = pointers[1] - first;
+  if (length > kMostDiagonals || pointers[kLanes] - first != kLanes * length) return false;
+  if (p.matrix.nnz() - pointers[kLanes] < kLanes) return false;  // Loads run over a row's end.
+
+  Int32s lane;
+  UNROLL for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  const auto columns = [&](int64_t entry) ALWAYS {
+    using Narrow = typename VectorOf<Column, kLanes>::Type;
+    return __builtin_convertvector(load_bytes<Narrow>(p.matrix.indices.address(entry)), Int32s);
+  };
+  Int32s differs = load_bytes<Int32s>(pointers) - first - lane * length;
+  for (int32_t done = 0; done < length; done += kLanes) {
+    const Int32s top = columns(first + done);
+    Int32s offsets{};
+    UNROLL for (int i = 1; i < kLanes; ++i) offsets |= columns(first + done + i * length) - top != i;
+    differs |= offsets & (lane < length - done);
+  }
+  if (any(differs)) return false;
+
+  Vec sums[2] = {}, diagonals[kLanes];
+  for (int32_t done = 0; done < length; done += kLanes) {
+    load_transposed(p.values + first + done, length, diagonals);
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (done + i >= length) break;
+      sums[i % 2] += diagonals[i] * load(p.x + p.matrix.indices.at<Column>(first + done + i));
+    }
+  }
+  store(p.result + row, sums[0] + sums[1]);
+  return true;
+}
+
 template <class Column>
 void multiply_rows(const Product p, Range rows) {
-  constexpr int kSums = 8;  // Independent, to hide the latency of an addition.
-  constexpr int64_t kBlock = 256 * kSums;
-  const auto term = [&](int64_t entry) ALWAYS {
-    return Real(p.values[entry]) * p.x[p.matrix.indices.at<Column>(entry)];
-  };
-  int64_t entry = p.matrix.pointers[rows.begin];
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const int64_t end = p.matrix.pointers[row + 1];
-    Real rest = 0;
-    if (__builtin_expect(end - entry >= kSums, 0)) {
-      double total = 0;
-      while (end - entry >= kSums) {
-        Quad sums[kSums / 4] = {};
-        for (const int64_t last = std::min(entry + kBlock, end) - kSums; entry <= last;) {
-          UNROLL for (Quad& quad : sums) {
-            const auto x = [&](int i) ALWAYS { return Real(p.x[p.matrix.indices.at<Column>(entry + i)]); };
-            const auto v = [&](int i) ALWAYS { return Real(p.values[entry + i]); };
-            quad += Quad{v(0), v(1), v(2), v(3)} * Quad{x(0), x(1), x(2), x(3)};
-            entry += 4;
-          }
-        }
-        const Quad quad = sums[0] + sums[1];
-        total += (quad[0] + quad[2]) + (quad[1] + quad[3]);
-      }
-      rest = total;
-    }
-    // Most rows of a mesh or a graph are this short, and a loop would cost as much as their terms.
-    switch (end - entry) {
-      case 7: rest += term(end - 7); [[fallthrough]];
-      case 6: rest += term(end - 6); [[fallthrough]];
-      case 5: rest += term(end - 5); [[fallthrough]];
-      case 4: rest += term(end - 4); [[fallthrough]];
-      case 3: rest += term(end - 3); [[fallthrough]];
-      case 2: rest += term(end - 2); [[fallthrough]];
-      case 1: rest += term(end - 1); [[fallthrough]];
-      case 0: break;
-      default: __builtin_unreachable();
-    }
-    p.result[row] = rest;
-    entry = end;
+  for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
+    if (row + kLanes <= rows.end && multiply_band<Column>(p, row)) continue;
+    for (int64_t at = row; at < std::min(row + kLanes, rows.end); ++at) multiply_row<Column>(p, at);
   }
 }
 
@@ -60,7 +100,7 @@ inline void matvec(const Product& p) {
   pool.in_runs(p.matrix, [&](Range rows) { kernel(p, rows); });
 }
 
-template <bool Sums, bool Dots>
+template <class Column, bool Sums, bool Dots>
 void scatter_rows(const Product p, Range rows, double* sums) {
   const Columns indices = p.matrix.indices;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -68,20 +108,24 @@ void scatter_rows(const Product p, Range rows, double* sums) {
     const int64_t end = p.matrix.pointers[row + 1];
 #pragma GCC unroll 2
     for (int64_t entry = p.matrix.pointers[row]; entry < end; ++entry) {
-      const int64_t column = indices[entry];
+      const int64_t column = indices.at<Column>(entry);
       if (Sums) sums[column] += scale * p.values[entry];
       if (Dots) p.dots[entry] = scale * p.partner[column];
     }
   }
 }
 
+template <class Column>
+auto scatter_for(const Product& p) {
+  if (!p.values) return scatter_rows<Column, false, true>;
+  return p.dots ? scatter_rows<Column, true, true> : scatter_rows<Column, true, false>;
+}
+
 // result = A.T @ x, and dots = outer(x, partner) at A's entries.
 inline void vecmat(const Product& p) {
   const int64_t nnz = p.matrix.nnz(), columns = p.values ? p.matrix.columns : 0;
   const Pool pool = p.pool.sized_for(2.0 * nnz + 8.0 * p.matrix.rows);
-  const auto kernel = !p.values ? scatter_rows<false, true>
-                      : p.dots  ? scatter_rows<true, true>
-                                : scatter_rows<true, false>;
+  const auto kernel = p.matrix.indices.bytes == 2 ? scatter_for<uint16_t>(p) : scatter_for<int32_t>(p);
   // Each part has sums of its own, and together those must not outweigh the entries.
   const int64_t parts =
       columns ? std::clamp<int64_t>(nnz / columns, 1, pool.threads) : pool.threads;

@@ -34,7 +34,9 @@ void transpose(const From* from, int64_t from_stride, To* to, int64_t to_stride,
   const auto copy = [&](int64_t i, int64_t j) ALWAYS {
     if (!has_squares) return void(to[j * to_stride + i] = from[i * from_stride + j]);
     i = std::min(i, rows - kLanes), j = std::min(j, columns - kLanes);
-    transpose_square(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
+    Vec square[kLanes];
+    load_transposed(from + i * from_stride + j, from_stride, square);
+    UNROLL for (int k = 0; k < kLanes; ++k) store(to + (j + k) * to_stride + i, square[k]);
   };
   if (from_stride > to_stride) {
     for (int64_t i = 0; i < rows; i += step) {

@@ -10,8 +10,11 @@
 #include "memory.h"
 #include "parallel.h"
 #include "sweep.h"
+#include "unfold.h"
 
 namespace sparsemod::TYPED {
+
+constexpr int64_t kMaxGroups = 8;  // Each keeps its own nnz dots.
 
 struct Plan {
   bool folds;           // Items are too narrow for vectors, so a panel holds several.
@@ -21,10 +24,10 @@ struct Plan {
   int64_t tiles;        // Of the matrix's columns.
   int64_t groups;       // A task takes one group of items ...
   int64_t chunks;       // ... and one chunk of the matrix's rows.
+  const Windows* windows;  // If the partner and the result are the unfolded form of images.
 };
 
 inline Plan make_plan(const Matrix& matrix, int64_t batch, int64_t width, Pool pool) {
-  constexpr int64_t kMaxGroups = 8;  // Each keeps its own nnz dots.
   constexpr int64_t kMinUses = 4;  // Of a row of x by one task, for a copy to pay.
   constexpr int64_t kLongRun = 64;  // Of entries in one row and tile.
 

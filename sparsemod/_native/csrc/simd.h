@@ -234,6 +234,14 @@ INLINE Real sum(Vec v) {
   return pair[0] + pair[1];
 }
 
+template <class V>
+INLINE bool any(V v) {
+  uint64_t words[sizeof v / 8], all = 0;
+  std::memcpy(words, &v, sizeof v);
+  UNROLL for (const uint64_t word : words) all |= word;
+  return all;
+}
+
 // The sums of four vectors, for much less than four separate sums cost.
 template <class V>
 INLINE Quad sum_each(const V (&v)[4]) {
@@ -266,12 +274,12 @@ INLINE void trade_runs(Vec (&rows)[kLanes]) {
   }
 }
 
-// Transposes a square of kLanes x kLanes numbers. Shuffles are cheapest within 16 bytes, so squares
-// of that width are transposed first, by perfect shuffles, and then moved as wholes.
-template <class From, class To>
-INLINE void transpose_square(const From* from, int64_t from_stride, To* to, int64_t to_stride) {
+// The transpose of a square of kLanes x kLanes numbers. Shuffles are cheapest within 16 bytes, so
+// squares of that width are transposed first, by perfect shuffles, and then moved as wholes.
+template <class From>
+INLINE void load_transposed(const From* from, int64_t from_stride, Vec (&rows)[kLanes]) {
   constexpr int kRun = 16 / sizeof(Real);
-  Vec rows[kLanes], zipped[kLanes];
+  Vec zipped[kLanes];
   UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
   UNROLL for (int span = 1; span < kRun; span *= 2) {
     UNROLL for (int i = 0; i < kLanes; i += 2) {
@@ -282,7 +290,6 @@ INLINE void transpose_square(const From* from, int64_t from_stride, To* to, int6
     UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
   trade_runs<kRun>(rows);
-  UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, rows[i]);
 }
 
 }  // namespace sparsemod::TYPED

@@ -5,22 +5,23 @@
 // and passes over a block of the matrix's rows before it takes the next. The dense rows of that
 // block wait in the second-level cache. The tile is x and the block the sums, or for the transpose
 // the other way round.
+//
+// A convolution comes here with any encoding, since it has to copy its tiles anyway.
 #pragma once
 
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "memory.h"
 #include "panel.h"
 #include "product.h"
+#include "unfold.h"
 
 namespace sparsemod::TYPED {
 
 constexpr int kTileVectors = 8 * kAbreast;  // Enough sums to hide the latency of an addition.
-#ifndef TILEB
-#define TILEB (32 << 10)
-#endif
-constexpr int64_t kTileBytes = TILEB;
+static_assert(kTileVectors <= kMostUnfolded);
 
 struct Tile {
   Range rows, words;
@@ -28,58 +29,77 @@ struct Tile {
   int32_t* cursors;  // The next entry of each row, and some spare ones to look ahead.
 };
 
-template <int Vectors, bool Transposed>
+template <int Vectors, bool Transposed, bool IsBitmap>
 void multiply_tile(const Product& p, const Tile t) {
   constexpr int64_t kWidth = Vectors * kLanes;
+  const Matrix matrix = p.matrix;
   const Stored* const values = p.values;
-  const int64_t row_bytes = p.matrix.row_bytes();
-  const uint8_t* bits = p.matrix.bits(t.rows.begin) + 8 * t.words.begin;
+  const int64_t row_bytes = matrix.row_bytes(), first_column = 64 * t.words.begin;
+  const uint8_t* bits = IsBitmap ? matrix.bits(t.rows.begin) + 8 * t.words.begin : nullptr;
   Real* line = t.block;
-  for (int64_t i = 0; i < t.rows.size(); ++i, bits += row_bytes, line += kWidth) {
+  for (int64_t i = 0; i < t.rows.size(); ++i, line += kWidth) {
     prefetch_run(values + t.cursors[i + kRowsAhead]);
-    __builtin_prefetch(bits + kRowsAhead * row_bytes);
-    const Stored* next = values + t.cursors[i];
+    int64_t entry = t.cursors[i];
     Vec held[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) held[v] = Transposed ? load(line + v * kLanes) : Vec{};
-    for (int64_t at = 0; at < t.words.size(); ++at) {
-      Real* const first = pinned(t.tile + at * 64 * kWidth);
-      for (auto word = load_bytes<uint64_t>(bits + 8 * at); word; word &= word - 1) {
-        Real* const visited = pinned(first + lowest_bit(word) * kWidth);
-        const Real value = *next++;
-        UNROLL for (int v = 0; v < Vectors; ++v) {
-          const Vec piece = load(visited + v * kLanes);
-          if (Transposed) store(visited + v * kLanes, piece + value * held[v]);
-          if (!Transposed) held[v] += value * piece;
+    const auto visit = [&](Real* dense) ALWAYS {
+      const Real value = values[entry++];
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Vec piece = load(dense + v * kLanes);
+        if (Transposed) store(dense + v * kLanes, piece + value * held[v]);
+        if (!Transposed) held[v] += value * piece;
+      }
+    };
+    if (IsBitmap) {
+      __builtin_prefetch(bits + kRowsAhead * row_bytes);
+      for (int64_t at = 0; at < t.words.size(); ++at) {
+        Real* const first = pinned(t.tile + at * 64 * kWidth);
+        for (auto word = load_bytes<uint64_t>(bits + 8 * at); word; word &= word - 1) {
+          visit(pinned(first + lowest_bit(word) * kWidth));
         }
       }
+      bits += row_bytes;
+    } else {
+      const int64_t end = matrix.pointers[t.rows.begin + i + 1];
+      while (entry < end && matrix.indices[entry] < 64 * t.words.end) {
+        visit(pinned(t.tile + (matrix.indices[entry] - first_column) * kWidth));
+      }
     }
-    t.cursors[i] = next - values;
+    t.cursors[i] = entry;
     if (Transposed) continue;
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      store(line + v * kLanes, t.words.begin ? load(line + v * kLanes) + held[v] : held[v]);
+      store(line + v * kLanes, first_column ? load(line + v * kLanes) + held[v] : held[v]);
     }
   }
 }
 
 template <bool Transposed, int... Index>
-auto tile_kernel(int64_t width, std::integer_sequence<int, Index...>) {
-  static constexpr void (*kernels[])(const Product&, Tile) = {
-      multiply_tile<Index + 1, Transposed>...};
-  return kernels[(width - 1) / kLanes];
+auto tile_kernel(const Matrix& matrix, int64_t stride, std::integer_sequence<int, Index...>) {
+  static constexpr void (*kernels[][sizeof...(Index)])(const Product&, Tile) = {
+      {multiply_tile<Index + 1, false, false>...}, {multiply_tile<Index + 1, Transposed, true>...}};
+  return kernels[matrix.is_bitmap()][stride / kLanes - 1];
 }
 
-// Multiplies each tile of `words` by `t.rows`, between calls of before(columns) and after(columns).
+// A tile fills the first-level cache, or half of it if it is written to. Where that would leave a
+// row next to no entries, it takes more, as far as the second level allows.
+inline int64_t words_in_tile(const Matrix& matrix, int64_t stride, bool is_transposed) {
+  const int64_t bytes = 64 * stride * sizeof(Real), fitting = (is_transposed ? 16 << 10 : 32 << 10) / bytes;
+  const int64_t filled = ceil_div(kShortestRun * matrix.rows * matrix.words(), matrix.nnz());
+  return std::max({int64_t{1}, fitting, is_transposed ? 0 : std::min(filled, tile_bytes() / bytes)});
+}
+
+// Multiplies each tile of `t.words` by `t.rows`, between before(columns) and after(columns).
 template <bool Transposed, class Before, class After>
 void each_tile(const Product& p, int64_t stride, Tile t, const Before& before, const After& after) {
-  const auto kernel = tile_kernel<Transposed>(stride, std::make_integer_sequence<int, kTileVectors>{});
+  constexpr std::make_integer_sequence<int, kTileVectors> widths;
+  const auto kernel = tile_kernel<Transposed>(p.matrix, stride, widths);
   const Range words = t.words;
   std::vector<int32_t> cursors(t.rows.size() + kRowsAhead);
   for (int64_t i = 0; i < t.rows.size(); ++i) {
     cursors[i] = p.matrix.first_entry_from_word(t.rows.begin + i, words.begin);
   }
   t.cursors = cursors.data();
-  const int64_t room = kTileBytes / (Transposed ? 2 : 1);
-  const int64_t tiles = ceil_div(words.size(), std::max<int64_t>(1, room / (64 * stride * sizeof(Real))));
+  const int64_t tiles = ceil_div(words.size(), words_in_tile(p.matrix, stride, Transposed));
   for (int64_t i = 0; i < tiles; ++i) {
     t.words = words.part(i, tiles);
     const Range columns = p.matrix.columns_of(t.words);
@@ -89,17 +109,19 @@ void each_tile(const Product& p, int64_t stride, Tile t, const Before& before, c
 
 // The part `share` of the result for one panel: rows of the matrix, or for the transpose words.
 template <class Number>
-void multiply_panel(const Product& p, bool is_transposed, Panel panel, Range share) {
+void multiply_panel(const Product& p, bool is_transposed, const Windows* windows, Panel panel,
+                    Range share) {
   const Matrix& matrix = p.matrix;
   const int64_t inputs = is_transposed ? matrix.rows : matrix.columns;
   const int64_t outputs = is_transposed ? matrix.columns : matrix.rows;
   const Dense<const Number> x{reinterpret_cast<const Number*>(p.x), inputs, p.width};
   const Range owned = is_transposed ? matrix.columns_of(share) : share;
-  const int64_t stride = round_up(panel.width(), kLanes), kTileSize = kTileBytes / sizeof(Real);
+  const int64_t stride = round_up(panel.width(), kLanes);
+  const int64_t tile_size = words_in_tile(matrix, stride, is_transposed) * 64 * stride;
   const int64_t blocks = ceil_div(inputs * stride * sizeof(Real), tile_bytes() / 2);
   const int64_t block_rows = is_transposed ? ceil_div(inputs, blocks) : 0;
-  const Scratch<Real> scratch(kTileSize + (owned.size() + block_rows) * stride);
-  Real *const tile = scratch.data(), *const sums = tile + kTileSize;
+  const Scratch<Real> scratch(tile_size + (owned.size() + block_rows) * stride);
+  Real *const tile = scratch.data(), *const sums = tile + tile_size;
 
   if (is_transposed) {
     Real* const block = sums + owned.size() * stride;
@@ -117,20 +139,25 @@ void multiply_panel(const Product& p, bool is_transposed, Panel panel, Range sha
       each_tile<true>(p, stride, {rows, share, tile, block}, clear, add_up);
     }
   } else {
-    const auto fill = [&](Range columns) { pack(x, panel, columns, tile, stride); };
+    std::optional<Unfolding> images;
+    if (windows) images.emplace(*windows, inputs, panel);
+    const auto fill = [&](Range columns) {
+      images ? images->unfold(x.data, columns, tile) : pack(x, panel, columns, tile, stride);
+    };
     each_tile<false>(p, stride, {share, {0, matrix.words()}, tile, sums}, fill, [](Range) {});
   }
   const Dense<Number> result{reinterpret_cast<Number*>(p.result), outputs, p.width};
   unpack(sums, stride, result, panel, owned);
 }
 
-inline void tiles(const BitmapProduct& arguments) {
+// With `windows`, x is the unfolded form of the images that it points to.
+inline void multiply_in_tiles(const BitmapProduct& arguments, const Windows* windows) {
   constexpr int64_t kWidest = kTileVectors * kLanes;
   const Product& p = arguments.product;
   const bool is_transposed = arguments.is_transposed, is_wide = arguments.is_wide;
   const Matrix& matrix = p.matrix;
   const int64_t tokens = p.batch * p.width, outputs = is_transposed ? matrix.columns : matrix.rows;
-  const Pool pool = p.pool.sized_for(matrix.nnz() * (3.0 + ceil_div(tokens, kLanes)));
+  const Pool pool = p.pool.sized_for((matrix.nnz() + outputs) * (3.0 + ceil_div(tokens, kLanes)));
 
   // A panel takes several narrow items, or a part of a wide one.
   const int64_t groups = ceil_div(p.batch, std::max<int64_t>(1, kWidest / p.width));
@@ -146,8 +173,10 @@ inline void tiles(const BitmapProduct& arguments) {
     const Range columns = Range{0, p.width}.part(i / groups % parts, parts, kLanes);
     const Range share = is_transposed ? Range{0, matrix.words()}.part(i / panels, shares)
                                       : matrix.rows_of_part(i / panels, shares);
-    if (share.size()) kernel(p, is_transposed, {items, columns}, share);
+    if (share.size()) kernel(p, is_transposed, windows, {items, columns}, share);
   });
 }
+
+inline void tiles(const BitmapProduct& arguments) { multiply_in_tiles(arguments, nullptr); }
 
 }  // namespace sparsemod::TYPED
