@@ -123,13 +123,15 @@ struct RowReader {
       std::copy(next, end, last);
       next += expand(last, mask, to);
     } else {
-      next += expand(next, mask, to);
+      next = pinned(next + expand(next, mask, to));
     }
   }
 
-  // The values are read once and in order, but a row is too short for the hardware to notice.
-  INLINE void prefetch(int64_t bytes) const {
-    __builtin_prefetch(reinterpret_cast<const char*>(next) + bytes);
+  // Columns count from here on. The values are read once and in order, but a row is too short for
+  // the hardware to notice.
+  INLINE void move_on(int64_t columns) {
+    bits = pinned(bits + columns / 8);
+    __builtin_prefetch(reinterpret_cast<const char*>(next) + 1024);
   }
 
   const uint8_t* bits;

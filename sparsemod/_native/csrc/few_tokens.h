@@ -11,11 +11,7 @@
 
 namespace sparsemod::TYPED {
 
-#ifndef AHEAD
-#define AHEAD 1024
-#define ROWS 4
-#endif
-constexpr int kTokens = 4;
+constexpr int kTokens = 4, kRows = kRegisters / 8;
 constexpr int kSpan = std::max<int>(kStep, kCacheLine / sizeof(Stored));  // Positions a prefetch.
 constexpr int64_t kLongestSum = 256;  // So many terms are added in `Real`, and those sums in double.
 
@@ -37,6 +33,8 @@ void multiply_block(const Tokens& tokens, int64_t row, int64_t step, int64_t tok
   const Real* const x = t.x + token * t.x_stride;
   Real* const y = t.y + token * t.y_stride;
 
+  UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(readers[r].bits + 4 * kCacheLine);
+
   double totals[Rows * Count] = {};
   for (int64_t column = 0; column < t.matrix.columns;) {
     Vec held[Rows][Count];  // The sums, or for the transpose the factors.
@@ -44,32 +42,37 @@ void multiply_block(const Tokens& tokens, int64_t row, int64_t step, int64_t tok
       UNROLL for (int k = 0; k < Count; ++k) held[r][k] =
           Vec{} + (Transposed ? x[k * t.x_stride + row + r * step] : 0);
     }
+    // Fewer than four sums would wait for each other's additions, so every other step has its own.
+    constexpr bool kTakesTurns = !Transposed && Rows * Count < 4;
+    Vec others[Rows][Count] = {};
     const int64_t end =
         Transposed ? t.matrix.columns : std::min(column + kLongestSum * kLanes, t.matrix.columns);
-    const auto advance = [&]() ALWAYS {
-      Vec weights[Rows][kAbreast];
-      UNROLL for (int r = 0; r < Rows; ++r) readers[r].read(column, weights[r]);
-      UNROLL for (int k = 0; k < Count; ++k) {
-        UNROLL for (int v = 0; v < kAbreast; ++v) {
-          const int64_t at = column + v * kLanes;
-          Vec piece = load(Transposed ? y + k * t.y_stride + at : x + k * t.x_stride + at);
-          UNROLL for (int r = 0; r < Rows; ++r) {
-            Transposed ? piece += weights[r][v] * held[r][k] : held[r][k] += weights[r][v] * piece;
+    for (; column < end; column += kSpan) {
+      UNROLL for (int i = 0; i < kSpan; i += kStep) {
+        Vec weights[Rows][kAbreast];
+        UNROLL for (int r = 0; r < Rows; ++r) readers[r].read(i, weights[r]);
+        UNROLL for (int k = 0; k < Count; ++k) {
+          UNROLL for (int v = 0; v < kAbreast; ++v) {
+            const int64_t at = column + i + v * kLanes;
+            Vec piece = load(Transposed ? y + k * t.y_stride + at : x + k * t.x_stride + at);
+            UNROLL for (int r = 0; r < Rows; ++r) {
+              Vec& own = kTakesTurns && i / kStep % 2 ? others[r][k] : held[r][k];
+              Transposed ? piece += weights[r][v] * own : own += weights[r][v] * piece;
+              if (!Transposed) own = in_turn(own);
+            }
+            if (Transposed) store(y + k * t.y_stride + at, piece);
           }
-          if (Transposed) store(y + k * t.y_stride + at, piece);
         }
       }
-      column += kStep;
-    };
-    while (column < end) {
-      UNROLL for (int r = 0; r < Rows; ++r) readers[r].prefetch(AHEAD);
-      UNROLL for (int i = 0; i < kSpan / kStep; ++i) advance();
+      UNROLL for (int r = 0; r < Rows; ++r) readers[r].move_on(kSpan);
     }
     if (Transposed) return;
     // Summing `held` itself makes GCC keep it in memory throughout.
     Real lanes[Rows * Count][kLanes];
     UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int k = 0; k < Count; ++k) store(lanes[r * Count + k], held[r][k]);
+      UNROLL for (int k = 0; k < Count; ++k) {
+        store(lanes[r * Count + k], kTakesTurns ? held[r][k] + others[r][k] : held[r][k]);
+      }
     }
     asm volatile("" : : "r"(lanes) : "memory");
     for (int i = 0; i < Rows * Count; ++i) totals[i] += sum(load(lanes[i]));
@@ -79,9 +82,8 @@ void multiply_block(const Tokens& tokens, int64_t row, int64_t step, int64_t tok
   }
 }
 
-template <bool Transposed, int kRows = kRegisters / 8>
+template <bool Transposed>
 void multiply_tokens(const Tokens& t, Range rows, int64_t first_last) {
-  if (kRows < ROWS && t.count == 1) return multiply_tokens<Transposed, ROWS>(t, rows, first_last);
   using Kernel = void (*)(const Tokens&, int64_t, int64_t, int64_t);
   static constexpr Kernel kernels[kTokens] = {
       multiply_block<Transposed, kRows, 1, false>, multiply_block<Transposed, kRows, 2, false>,
@@ -145,7 +147,7 @@ void few_tokens_of(const Product& p, bool is_transposed) {
   const int64_t parts = is_transposed ? sums : std::min(pool.fine_tasks(), 2 * pool.threads);
   pool.run(parts, [&](int64_t i) {
     const Tokens t{matrix, p.values, count, x_stride, y_stride, x, y + is_transposed * i * y_size};
-    const Range rows = Range{0, matrix.rows}.part(i, parts, 4);
+    const Range rows = Range{0, matrix.rows}.part(i, parts, kRows);
     if (!is_transposed) {
       return is_finite ? multiply_tokens<false>(t, rows, first_last)
                        : multiply_entries(t, rows, false);

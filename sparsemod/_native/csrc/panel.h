@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matrix.h"
+#include "memory.h"
 #include "simd.h"
 
 namespace sparsemod::TYPED {
@@ -55,6 +56,9 @@ void copy_rows(const From* from, int64_t from_stride, To* to, int64_t to_stride,
   const int64_t last = (columns - 1) / kLanes * kLanes;
   const Prefix tail(columns - last);
   for (int64_t row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
+    // The hardware does not foresee the jump to the next row of the wider side.
+    from_stride > to_stride ? prefetch_run(from + 2 * kRowsAhead * from_stride)
+                            : prefetch_run(to + 2 * kRowsAhead * to_stride);
     for (int64_t k = 0; k < last; k += kLanes) store(to + k, load(from + k));
     tail.store(to + last, tail.load(from + last));
   }

@@ -135,6 +135,14 @@ INLINE Vec pinned(Vec v) {
   return v;
 }
 
+// Have a value computed here. GCC would put off each of an unrolled loop's, and spill their parts.
+INLINE Vec in_turn(Vec v) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(v));
+#endif
+  return v;
+}
+
 // Loads and stores of the first 1 to kLanes lanes. The others load as zero.
 struct Prefix {
 #if defined(__AVX512F__)

@@ -43,24 +43,22 @@ class Unfolding {
 
   template <class From, class To>
   void unfold(const From* images, Range rows, To* panel) const {
-    each_vector(rows, [&](const Pixels& pixels, int64_t channel, int64_t at) ALWAYS {
-      const From* const from = images + channel;
+    each_vector(images, rows, panel, [](const Pixels& pixels, const From* from, To* to) ALWAYS {
       Vec found;
       if (pixels.is_run) {
         found = load(from + pixels.first);
       } else {
         UNROLL for (int i = 0; i < kLanes; ++i) found[i] = from[pixels.offsets[i]];
       }
-      store(panel + at, pixels.is_inside ? found : Vec{});
+      store(to, Vec(IntVec(found) & pixels.is_inside));
     });
   }
 
   // Adds each number of the panel to its pixel. It touches no other channel or image.
   template <class From, class To>
   void fold(const From* panel, Range rows, To* images) const {
-    each_vector(rows, [&](const Pixels& pixels, int64_t channel, int64_t at) ALWAYS {
-      To* const to = images + channel;
-      const Vec terms = pixels.is_inside ? load(panel + at) : Vec{};
+    each_vector(images, rows, panel, [](const Pixels& pixels, To* to, const From* from) ALWAYS {
+      const Vec terms = Vec(IntVec(load(from)) & pixels.is_inside);
       if (pixels.is_run) return store(to + pixels.first, load(to + pixels.first) + terms);
       UNROLL for (int i = 0; i < kLanes; ++i) {
         if (pixels.is_inside[i]) to[pixels.offsets[i]] = to[pixels.offsets[i]] + terms[i];
@@ -90,22 +88,30 @@ class Unfolding {
     return {is_inside, offsets & is_inside, offsets[0], is_run};
   }
 
-  // Calls visit(pixels, the offset of a row's channel, the offset in the panel) for each vector.
-  template <class Visit>
-  INLINE void each_vector(Range rows, const Visit& visit) const {
+  // Calls visit(pixels, the channel of a row, the place in the panel) for each vector of `rows`.
+  template <class Image, class Number, class Visit>
+  INLINE void each_vector(Image* images, Range rows, Number* panel, const Visit& visit) const {
     const int64_t taps = w_.all_taps(), pixels = w_.pixels(), stride = vectors_ * kLanes;
+    const int64_t ahead = ceil_div(rows.size(), taps) * pixels;  // The channels of the next call.
     for (int64_t start = rows.begin; start < std::min(rows.begin + taps, rows.end); ++start) {
       const int64_t tap = start % taps, line = tap / w_.taps[2];
       const Int shifts[3] = {Int(line / w_.taps[1] * w_.dilation[0]),
                              Int(line % w_.taps[1] * w_.dilation[1]),
                              Int(tap % w_.taps[2] * w_.dilation[2])};
-      Pixels found[kMostUnfolded];
-      for (int v = 0; v < vectors_; ++v) found[v] = pixels_at(shifts, v);
-      int64_t channel = first_ + start / taps * pixels;
-      for (int64_t row = start; row < rows.end; row += taps, channel += pixels) {
-        for (int v = 0; v < vectors_; ++v) {
-          visit(found[v], channel, (row - rows.begin) * stride + v * kLanes);
-        }
+      const int64_t count = ceil_div(rows.end - start, taps);
+      Image* const first = images + first_ + start / taps * pixels;
+      for (int v = 0; v < vectors_; ++v) {
+        const auto each_channel = [&](const Pixels& found) ALWAYS {
+          Image* channel = first;
+          Number* place = panel + (start - rows.begin) * stride + v * kLanes;
+          for (int64_t i = 0; i < count; ++i, channel += pixels, place += taps * stride) {
+            if (taps > 1) __builtin_prefetch(channel + found.first + ahead, 0, 2);
+            else __builtin_prefetch(channel + found.first + 4 * kLanes);
+            visit(found, channel, place);
+          }
+        };
+        const Pixels found = pixels_at(shifts, v);
+        found.is_run ? each_channel(found) : each_channel(found);  // Each is compiled without the test.
       }
     }
   }
