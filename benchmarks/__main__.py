@@ -8,19 +8,33 @@ import itertools
 import platform
 import re
 import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 
-from benchmarks import distributed, jobs, memory, overhead, report, sharded, systems, workloads
+from benchmarks import (
+    bandwidth,
+    distributed,
+    jobs,
+    libraries,
+    memory,
+    models,
+    overhead,
+    report,
+    sharded,
+    systems,
+    workloads,
+)
 from benchmarks.contest import Contest, compare, hold
 from benchmarks.measure import time_in_turns
 from sparsemod import _native
 from sparsemod.testing import _speed
 
-_CPU_ONLY = "jobs memory overhead distributed sharded fsdp".split()
+_CPU_ONLY = "models libraries jobs bandwidth memory overhead distributed sharded fsdp".split()
 _ANYWHERE = "backends main shapes real scale density reductions".split()
-SECTIONS = [*_CPU_ONLY[:2], *_ANYWHERE, *_CPU_ONLY[2:]]
+SECTIONS = [*_CPU_ONLY[:5], *_ANYWHERE, *_CPU_ONLY[5:]]
+_JOBS = {"models": models.JOBS, "libraries": libraries.JOBS, "jobs": jobs.JOBS}
 _DENSITIES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
@@ -49,17 +63,17 @@ def density(device: str) -> None:
     print()
 
 
-def whole_jobs() -> None:
+def whole_jobs(builders: Mapping[str, Callable[[], jobs.Job]]) -> None:
     def row(name: str) -> list[str]:
         torch.manual_seed(0)
-        timings = jobs.timed(jobs.JOBS[name]())
+        timings = jobs.timed(builders[name]())
         ours = timings.pop(jobs.OURS)
         peers = sorted(timings, key=lambda peer: timings[peer].seconds)
         ratio = f"**{timings[peers[0]].seconds / ours.seconds:.2f}x**" if peers else "-"
         listed = ", ".join(f"{report.milliseconds(timings[peer])} ({peer})" for peer in peers)
         return [name, ratio, report.milliseconds(ours), listed or "none is installed"]
 
-    report.table(["", "speed-up", "sparsemod, ms", "peers, ms"], map(row, jobs.JOBS))
+    report.table(["", "speed-up", "sparsemod, ms", "peers, ms"], map(row, builders))
 
 
 def memory_figures() -> None:
@@ -121,8 +135,10 @@ def run(section: str, device: str, chart: Path | None) -> None:
         print(f"{_speed.report(torch.device(device))}\n")
     elif section == "overhead":
         against_plain(overhead.microseconds(), "µs")
-    elif section in ("jobs", "memory"):
-        (whole_jobs if section == "jobs" else memory_figures)()
+    elif section in _JOBS:
+        whole_jobs(_JOBS[section])
+    elif section in ("bandwidth", "memory"):
+        (bandwidth.table if section == "bandwidth" else memory_figures)()
     elif section == "distributed":
         against_plain(distributed.milliseconds((1_000_000, 10_000_000)), "ms")
     elif section in ("sharded", "fsdp"):

@@ -22,7 +22,7 @@ OURS = "sparsemod"
 Job = dict[str, Callable[[], Sequence[Tensor]]]
 Model = Callable[[Tensor], Tensor]
 
-_if_installed = partial(contextlib.suppress, ImportError, OSError)
+if_installed = partial(contextlib.suppress, ImportError, OSError)
 
 
 def timed(job: Job, only: Sequence[str] = ()) -> dict[str, Timing]:
@@ -49,6 +49,10 @@ def _edges(nodes: int, count: int) -> Tensor:
     return torch.stack([torch.from_numpy(graph.row), torch.from_numpy(graph.col)]).long()
 
 
+def inference(model: Model, x: Tensor) -> Callable[[], Sequence[Tensor]]:
+    return torch.inference_mode()(lambda: [model(x)])
+
+
 def _training(model: Model, x: Tensor, *weights: Tensor) -> Callable[[], Sequence[Tensor]]:
     x = x.clone().requires_grad_()
     with torch.no_grad():
@@ -65,12 +69,12 @@ def linear(density: float) -> Job:
     dense, x = pruned(3072, 768, density), torch.randn(512, 768)
     weights = {OURS: SparseParameter(dense), "dense": dense.clone().requires_grad_()}
     job = {name: _training(partial(F.linear, weight=W), x, W) for name, W in weights.items()}
-    with _if_installed():
+    with if_installed():
         from sparseprop.modules import SparseLinear
 
         layer = SparseLinear(dense)
         job["SparseProp"] = _training(layer, x, layer.W_val)
-    with _if_installed():
+    with if_installed():
         import sparselab
 
         lab = sparselab.SparseLinear(768, 3072, bias=False)
@@ -86,7 +90,7 @@ def convolution(density: float) -> Job:
     job = {
         name: _training(partial(F.conv2d, weight=W, padding=1), x, W) for name, W in weights.items()
     }
-    with _if_installed():
+    with if_installed():
         from sparseprop.modules import SparseConv2d
 
         layer = SparseConv2d(dense, padding=1)
@@ -126,7 +130,7 @@ def aggregation(dtype: torch.dtype) -> Job:
         OURS: _training(W.matmul, x, W),
         "CSR": _training(lambda x: torch.sparse.mm(csr, x, "sum"), x, csr),
     }
-    with _if_installed():
+    with if_installed():
         A = W.detach().to_torch_sparse().requires_grad_().fill_cache_()
         job["torch_sparse"] = _training(A.matmul, x, A.storage.value())
     return job
@@ -145,7 +149,7 @@ def minibatch() -> Job:
         "CSR": lambda: partial(torch.sparse.mm, coo().to_sparse_csr(), reduce="sum"),
         "gather and scatter": lambda: gather_scatter,
     }
-    with _if_installed():
+    with if_installed():
         from torch_sparse import SparseTensor
 
         builders["torch_sparse"] = lambda: SparseTensor.from_edge_index(edges, None, shape).matmul
@@ -167,7 +171,7 @@ def normalized() -> Job:
         return (A * norms.view(-1, 1) * norms.view(1, -1)).matmul(x)
 
     job = {OURS: _training(partial(convolve, W), x, W)}
-    with _if_installed():
+    with if_installed():
         A = W.detach().to_torch_sparse().requires_grad_().fill_cache_()
         job["torch_sparse"] = _training(partial(convolve, A), x, A.storage.value())
     return job
@@ -183,7 +187,7 @@ def attention() -> Job:
         return torch.sparse.softmax(scores, dim=1) @ messages
 
     job = {OURS: _training(on_matrices, x)}
-    with _if_installed():
+    with if_installed():
         from torch_geometric.utils import scatter, softmax
 
         def on_edges(x: Tensor) -> Tensor:
@@ -222,7 +226,7 @@ def recurrent() -> Job:
         name: _training(partial(unroll, partial(F.linear, weight=W)), x, W)
         for name, W in weights.items()
     }
-    with _if_installed():
+    with if_installed():
         A = Sparse(dense).to_torch_sparse().requires_grad_().fill_cache_()
         job["torch_sparse"] = _training(
             lambda x: unroll(A.matmul, x.T.contiguous()).T, x, A.storage.value()

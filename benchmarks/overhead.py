@@ -9,6 +9,7 @@ from benchmarks.measure import Call, time_in_turns
 from sparsemod import SparseParameter
 
 _REPEATS = 100  # Single calls are too short for the clock.
+_UNRECORDED = "The same without gradients"
 
 
 def microseconds() -> dict[str, tuple[float, float]]:
@@ -23,10 +24,12 @@ def microseconds() -> dict[str, tuple[float, float]]:
         "`W.grad`": lambda W: W.grad,
         "`W.shape`": lambda W: W.shape,
         "`W @ x`, 8 x 8, recorded by autograd": lambda W: W @ x,
+        _UNRECORDED: lambda W: W @ x,
     }
     results = {}
     for name, call in calls.items():
-        pair = _in_turns(each(lambda call=call: call(W)), each(lambda call=call: call(dense)))
+        with torch.inference_mode(name == _UNRECORDED):
+            pair = _in_turns(each(lambda call=call: call(W)), each(lambda call=call: call(dense)))
         results[name] = tuple(1e6 * seconds / _REPEATS for seconds in pair)
     for size in (100, 10_000):
         matrices = [SparseParameter(torch.ones(size // 10, 10)) for _ in range(100)]

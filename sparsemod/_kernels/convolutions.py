@@ -70,8 +70,10 @@ def _backend(weight: Pattern, windows: Windows, given: Operands, roles: Sequence
     batch = batch_in(given)
     is_spread = _spares_memory(weight, windows, batch, roles)
     backend = dense if is_spread else _quickest(weight, windows, batch, roles)
+    if backend is unfolding and unfolding.covers(weight, windows, batch, roles):
+        return unfolding
     if backend is not dense:
-        return backend if backend is patches or unfolding.covers(weight, windows, batch, roles) else patches
+        return patches
     if is_warm_up(weight.device):
         _rehearse(weight, windows, given, roles)
     times_zeros = [X] if Y in roles else [Y] if X in roles else []

@@ -127,7 +127,7 @@ def _run(function: Any, pattern: Any, a: Tensor, b: Tensor, *options: Any) -> An
     return function.kernel(pattern, a, b, *options)
 
 
-def _needed(a: Tensor, b: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def needed(a: Tensor, b: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Each operand is needed only for the gradient of the other."""
     return a if b.requires_grad else None, b if a.requires_grad else None
 
@@ -139,7 +139,7 @@ class _SparseKernel(Function):
     def forward(ctx: Any, function: Any, pattern: Any, a: Tensor, b: Tensor, options: Any) -> Any:
         # Not `function` itself: the compiler of PyTorch 2.8 fails on a call of its `backward`.
         ctx.derive, ctx.pattern, ctx.options = function.backward, pattern, options
-        ctx.to_save = _needed(a, b)  # All that `save_for_backward` does, without our wrap of it.
+        ctx.to_save = needed(a, b)  # All that `save_for_backward` does, without our wrap of it.
         return function.kernel(pattern, a, b, *options)
 
     @staticmethod
@@ -178,7 +178,7 @@ class _Kernel(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.pattern, a, b, *ctx.options = inputs
-        ctx.save_for_backward(*_needed(a, b))
+        ctx.save_for_backward(*needed(a, b))
         if forward_ad._current_level >= 0:
             ctx.save_for_forward(a, b)
 

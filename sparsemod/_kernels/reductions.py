@@ -56,9 +56,7 @@ class _Mean(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
         ctx.pattern = pattern
-        ctx.save_for_backward(
-            values if x.requires_grad else None, x if values.requires_grad else None
-        )
+        ctx.save_for_backward(*derivatives.needed(values, x))
         return backends.mean(pattern, values, x)
 
     @staticmethod

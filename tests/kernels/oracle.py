@@ -1,7 +1,10 @@
 """Small patterns of every awkward kind, and a comparison of values and gradients with dense."""
 
+from contextlib import contextmanager
+
 import torch
 
+from sparsemod import _native
 from sparsemod._kernels import derivatives
 from sparsemod._pattern import Pattern
 
@@ -90,3 +93,15 @@ def assert_like_dense(function, reference, *operands):
 def linear(pattern, values, x, transpose=False):
     """``x @ op(A).T``, for `x` of shape ``(..., N)``."""
     return derivatives.product(pattern, values, x, -1, transpose)
+
+
+@contextmanager
+def using(library, threads=2):
+    before = _native.library, torch.get_num_threads()
+    _native.library = library
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        _native.library = before[0]
+        torch.set_num_threads(before[1])

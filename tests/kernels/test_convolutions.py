@@ -14,6 +14,7 @@ from sparsemod._kernels import convolutions, windows
 from sparsemod._kernels.native import unfolding
 from sparsemod._kernels.portable import dense, patches
 from tests.helpers import assert_like_dense, ring
+from tests.kernels.oracle import using
 
 WAYS = {"patches": patches, "dense": dense, "unfolding": unfolding}
 
@@ -110,6 +111,38 @@ def test_each_build_sweeps_tiles_and_panels(build, dtype, length, monkeypatch):
         if needs[0]:
             results[0][2], results[1][2] = results[0][2].values(), results[1][2][weight != 0]
         assert_close(*results)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+@pytest.mark.parametrize(
+    ("weight", "density", "x", "stride"),
+    [
+        ((40, 50, 3, 3), 0.6, (5, 50, 7, 7), 1),
+        ((40, 50, 3, 3), 0.02, (1, 50, 15, 14), 1),
+        ((30, 3, 7, 7), 0.2, (2, 3, 30, 33), 2),
+        ((1100, 70, 1, 1), 0.2, (9, 70, 2, 2), 1),
+        ((20, 200, 1, 1), 0.05, (37, 200, 1, 1), 2),
+    ],
+)
+def test_each_build_shares_out_images(build, threads, weight, density, x, stride, monkeypatch):
+    monkeypatch.setattr(convolutions, "_quickest", lambda *args: unfolding)
+    weight, x = (3 * pruned(*weight, density=density)).round().float(), images(*x).round().float()
+    results = []
+    for each in (SparseParameter(weight), weight.clone().requires_grad_()):
+        with using(build, threads):
+            y = F.conv2d(x.requires_grad_(), each, None, stride, weight.shape[-1] // 2)
+            of_x, of_weight = torch.autograd.grad(y, (x, each), y.detach().sign())
+        results.append([y, of_x, of_weight.to_dense() * (weight != 0)])
+    assert_close(*results, rtol=0, atol=1e-3)
+
+
+def test_repeated_convolution_follows_its_operands():
+    weight = pruned(6, 4, 3, 3, density=0.1)
+    W = Sparse(weight)
+    for x in (images(2, 4, 5, 5), images(2, 4, 5, 5).mT, images(2, 5, 5, 4).movedim(3, 1)):
+        for dtype in (torch.float64, torch.float32):
+            assert_close(F.conv2d(x.to(dtype), W.to(dtype)), F.conv2d(x, weight).to(dtype))
+        W, weight = 2 * W, 2 * weight
 
 
 def test_complex_and_integer_weights():

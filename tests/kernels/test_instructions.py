@@ -55,8 +55,46 @@ def test_any_end_of_a_row_and_of_the_values(extra, dtype):
     for transpose, factor in ((False, matrix.T), (True, matrix)):
         x = torch.randint(-3, 4, (1 + extra % 5, len(factor))).to(dtype)
         expected = x.double() @ factor
-        result = sweeps.few_tokens(pattern, values, x, (len(x), 1), transpose, [*expected.shape])
-        assert torch.equal(result, expected.to(dtype))
+        for name in ("few_tokens", "tiles"):
+            kind = pattern, (dtype, dtype), (len(x), 1), transpose, [*expected.shape]
+            assert torch.equal(
+                sweeps.prepared_on_bitmap(name, *kind)(values, x), expected.to(dtype)
+            )
+
+
+@pytest.mark.parametrize("dtype", FLOATING)
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("shape", [(2300, 150), (150, 2300)])
+def test_tiles_in_several_shares_and_blocks(shape, transpose, dtype):
+    mask = torch.rand(shape) < 0.2
+    mask[:40] = False
+    pattern, wide = bitmap(mask), torch.promote_types(dtype, torch.float32)
+    values = torch.randint(1, 4, (pattern.nnz,)).to(dtype)
+    matrix = dense(pattern, values.double())
+    matrix = matrix if transpose else matrix.T
+    x = torch.randint(-3, 4, (131, len(matrix))).to(wide)
+    expected = (x.double() @ matrix).to(wide)
+    x[5, 77] = torch.inf
+    expected[5, matrix[77] != 0] = torch.inf
+    kind = pattern, (dtype, wide), (len(x), 1), transpose, [*expected.shape]
+    assert torch.equal(sweeps.prepared_on_bitmap("tiles", *kind)(values, x), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATING)
+@pytest.mark.parametrize("diagonals", [1, 3, 8, 9, 27])
+@pytest.mark.parametrize("columns", [400, 2**16, 2**16 + 300])
+def test_bands_and_what_looks_like_them(columns, diagonals, dtype):
+    """The diagonals wrap around at the last column, and some rows break the band."""
+    offsets, rows = torch.randperm(150)[:diagonals] + columns - 200, torch.arange(300)[:, None]
+    mask = torch.zeros(300, columns, dtype=torch.bool)
+    mask[rows, (rows + offsets) % columns] = True
+    mask[20], mask[[70, 71]] = mask[20].roll(3), mask[[71, 70]]
+    mask[100:140] = False
+    pattern = compact(indices := mask.nonzero().t(), mask.shape)
+    values, x = (torch.randint(1, 4, (size,)).to(dtype) for size in (pattern.nnz, columns))
+    x[offsets[0] + 3] = torch.inf
+    expected = torch.zeros(300, dtype=dtype).index_add_(0, indices[0], values * x[indices[1]])
+    assert torch.equal(_kernels.matmul(pattern, values, x), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -6,7 +6,6 @@ import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -23,21 +22,9 @@ from sparsemod._pattern.derived import sort_entries
 from sparsemod._pattern.encodings import BITMAP
 from sparsemod._tensor.sparse import wrap
 from tests.helpers import ROOT, run_python
-from tests.kernels.oracle import FLOATING, draw, from_mask, ring
+from tests.kernels.oracle import FLOATING, draw, from_mask, ring, using
 
 AWKWARD = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 30, 33, 48, 64, 65, 81, 100, 128, 129, 200, 257]
-
-
-@contextmanager
-def using(library, threads=2):
-    before = _native.library, torch.get_num_threads()
-    _native.library = library
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        _native.library = before[0]
-        torch.set_num_threads(before[1])
 
 
 def whole_numbers(*shape):
@@ -117,14 +104,17 @@ def bitmaps(choose):
     return from_mask(mask)
 
 
-@settings(seeded, max_examples=80)
-@given(bitmaps(), extents, st.sampled_from([1, 2, 3]), st.booleans(), dtypes, st.integers(0, 2))
-def test_every_way_to_multiply_a_bitmap(build, pattern, extent, threads, transpose, dtype, at):
+WAYS = st.sampled_from([backends.SWEEP, backends.DENSE, backends.FEW_TOKENS, backends.TILES])
+
+
+@settings(seeded, max_examples=110)
+@given(bitmaps(), extents, st.sampled_from([1, 2, 3]), st.booleans(), dtypes, WAYS)
+def test_every_way_to_multiply_a_bitmap(build, pattern, extent, threads, transpose, dtype, way):
     def way_for(pattern, x, extent, transpose, dots):
-        way = (
-            (backends.SWEEP, backends.DENSE, backends.FEW_TOKENS)[at] if pattern.encoding else None
-        )
-        return backends.SWEEP if way is backends.FEW_TOKENS and (dots or 1 not in extent) else way
+        if not pattern.encoding:
+            return None
+        is_unfit = dots or (way is backends.FEW_TOKENS and 1 not in extent)
+        return backends.SWEEP if is_unfit and way is not backends.DENSE else way
 
     assert compact(pattern.indices, pattern.shape).encoding.column_bytes == BITMAP
     with (

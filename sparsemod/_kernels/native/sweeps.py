@@ -172,8 +172,8 @@ def prepared_on_bitmap(
     shape: list[int],
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """`prepared_product` by "tiles", or by "few_tokens" if the batch or the width is 1."""
-    options = transpose, dtypes[0] is not dtypes[1]
-    return _multiplier(bound(name, dtypes[0], pattern, pattern.rows(), None, extent), shape, *options)
+    kernel = bound(name, dtypes[0], pattern, pattern.rows(), None, extent)
+    return _multiplier(kernel, shape, transpose, dtypes[0] is not dtypes[1])
 
 
 def to_dense_rows(pattern: Pattern, values: Tensor, rows: slice, panel: Tensor) -> None:

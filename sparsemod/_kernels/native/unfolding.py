@@ -34,7 +34,9 @@ def covers(weight: Pattern, windows: Windows, batch: Tensor, roles: Sequence[int
     matrix, taps = as_matrix(weight, windows.groups), math.prod(weight.shape[2:])
     if len(windows.size) > 3 or not native.covers(matrix, batch):
         return False
-    padded = math.prod(size + 2 * each for size, each in zip(windows.size, windows.padding, strict=True))
+    padded = math.prod(
+        size + 2 * each for size, each in zip(windows.size, windows.padding, strict=True)
+    )
     images = -(-_WIDEST_PANEL // math.prod(windows.counts(weight.shape)))
     if (images + 2) * padded * matrix.shape[1] // taps >= INT32_MAX:
         return False
@@ -47,7 +49,11 @@ def prepared(
     weight: Pattern, windows: Windows, batch: Tensor, roles: Sequence[int]
 ) -> Callable[[Operands], Operands]:
     """What gives `roles` from any operands of this kind. It does not refer to `weight`."""
-    matrix, counts, dtype = as_matrix(weight, windows.groups), windows.counts(weight.shape), batch.dtype
+    matrix, counts, dtype = (
+        as_matrix(weight, windows.groups),
+        windows.counts(weight.shape),
+        batch.dtype,
+    )
     wide, extent = torch.promote_types(dtype, torch.float32), (len(batch), math.prod(counts))
     if Y in roles:
         kernel = sweeps.bound("convolve", wide, matrix, matrix.rows(), None, extent)
@@ -79,7 +85,9 @@ def prepared(
             return wanted
         layout = format_of(batch_in(given))
         return {
-            role: result.to(dtype, memory_format=layout if role != VALUES else torch.preserve_format)
+            role: result.to(
+                dtype, memory_format=layout if role != VALUES else torch.preserve_format
+            )
             for role, result in wanted.items()
         }
 
