@@ -27,9 +27,9 @@ test-triton: .venv/.with-test
 
 # The Arm build of the kernels under qemu. Clang, as on a Mac, gets only the tests of each build.
 gcc_ARM_TESTS := -k 'not portable and not cuda and not triton' tests/test_compact.py \
-	tests/test_sampling.py tests/test_sparse_product.py tests/ops/test_long_sums.py \
-	tests/ops/test_rounding.py \
-	$(patsubst %,tests/kernels/test_%.py,instructions native products reductions convolutions)
+	tests/test_recurrent.py tests/test_sampling.py tests/test_sparse_product.py \
+	tests/ops/test_long_sums.py tests/ops/test_rounding.py \
+	$(patsubst %,tests/kernels/test_%.py,instructions native products reductions convolutions repeated)
 clang_ARM_TESTS := -k neon tests/kernels
 
 test-arm: .venv/.with-test

@@ -23,7 +23,7 @@ from sparsemod._pattern.core import new_transpose
 
 SIZE = 1536
 DENSITIES = (0.08, 0.2, 0.4, 0.7)
-BATCHES = (2, 8, 16, 64, 256)
+BATCHES = (2, 4, 8, 16, 64, 256)
 MOST_FEW_TOKENS = 16
 
 

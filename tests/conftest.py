@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from sparsemod import _native
+
 RPC = "torch.distributed.rpc"
 SLOWEST = {"test_docs", "test_examples", "test_packaging", "test_self_check", "test_wraps"}
 
@@ -57,3 +59,9 @@ def small_heap():
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", params=_native.runnable())
+def build(request):
+    """Each build of the native kernels that this processor can run."""
+    return _native.load(request.param) or pytest.skip(f"no {request.param} build is installed")

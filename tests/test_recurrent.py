@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from sparsemod import Sparse, SparseParameter
+from sparsemod import Sparse, SparseParameter, _native
 from sparsemod._ops import recurrent
 from tests.helpers import entries, ring
 
@@ -53,7 +53,7 @@ def tensors_of(result):
     return [each for each in tree_leaves(result) if each is not None and each.is_floating_point()]
 
 
-def assert_alike(sparse, dense, *inputs):
+def assert_alike(sparse, dense, *inputs, **tolerance):
     """Outputs, and the gradients of parameters and inputs."""
     leaves, results = [each.requires_grad_() for each in tensors_of(inputs)], []
     for model in (sparse, dense):
@@ -62,13 +62,13 @@ def assert_alike(sparse, dense, *inputs):
         loss = sum(each.sin().sum() for each in outputs)
         results.append((outputs, torch.autograd.grad(loss, [*model.parameters(), *leaves])))
     (actual, gradients), (expected, references) = results
-    assert_close(actual, expected)
+    assert_close(actual, expected, **tolerance)
     for leaf, ours, theirs in zip(
         [*sparse.parameters(), *leaves], gradients, references, strict=True
     ):
         if isinstance(leaf, Sparse):
             ours, theirs = entries(ours, leaf), theirs[tuple(leaf.indices())]
-        assert_close(ours, theirs)
+        assert_close(ours, theirs, **tolerance)
 
 
 def steps(*shape):
@@ -111,6 +111,51 @@ def test_packed_sequences(network, bidirectional):
 @pytest.mark.parametrize(("density", "only"), [(0, "weight"), (0.4, "weight_hh"), (1, "weight_ih")])
 def test_any_of_the_weights_may_be_sparse(network, density, only):
     assert_alike(*twins(network(4, 5, num_layers=2), density, only), steps(3, 2, 4))
+
+
+def in_float32(*sizes, **options):
+    return [model.float() for model in twins(nn.LSTM(*sizes, **options))]
+
+
+@pytest.mark.parametrize("size", [1, 5, 16, 77])
+@pytest.mark.parametrize(
+    "options", [{"bias": False}, {"num_layers": 2, "bidirectional": True}], ids=str
+)
+def test_each_build_takes_all_steps_of_an_lstm(build, size, options, monkeypatch):
+    monkeypatch.setattr(_native, "library", build)
+    sparse, dense = in_float32(4, size, **options)
+    packed = pack_sequence([torch.randn(n, 4) for n in (2, 5, 1, 5, 3)], enforce_sorted=False)
+    for x in (torch.randn(3, 40, 4), torch.randn(3, 4), torch.randn(3, 0, 4), packed):
+        assert_alike(sparse, dense, x, state_for(dense, x), rtol=1e-4, atol=1e-4)
+
+
+def test_gates_are_accurate_over_the_whole_range(build, monkeypatch):
+    monkeypatch.setattr(_native, "library", build)
+    sizes = torch.cat([torch.logspace(-30, 3, 1000), torch.tensor([0, torch.inf, torch.nan])])
+    x, lstm = torch.cat([sizes, -sizes]).view(1, -1, 1), nn.LSTM(1, 1, bias=False)
+    lstm.weight_ih_l0 = SparseParameter(torch.ones(4, 1))
+    lstm.weight_hh_l0 = SparseParameter(torch.ones(4, 1))
+    cell = x.double().sigmoid() * x.double().tanh()
+    expected = x.double().sigmoid() * cell.tanh(), cell
+    actual = [each.double() for each in lstm(x)[1]]
+    assert_close(actual, list(expected), rtol=1e-6, atol=1e-37, equal_nan=True)
+
+
+def test_lstm_in_float32_has_higher_and_batched_derivatives():
+    (sparse, dense), x = in_float32(3, 6), torch.randn(4, 2, 3, requires_grad=True)
+    results = []
+    for model in (sparse, dense):
+        with torch.backends.mkldnn.flags(enabled=False):
+            output = checkpoint(model, x, use_reentrant=False)[0].mul_(1)
+            (first,) = torch.autograd.grad(output.square().sum(), x, create_graph=True)
+            second = torch.autograd.grad(first.square().sum(), (x, model.weight_hh_l0))
+            jacobian = torch.autograd.functional.jacobian(
+                lambda x, m=model: m(x)[0], x, vectorize=True
+            )
+        results.append(
+            [first, second[0], second[1].to_dense() * (dense.weight_hh_l0 != 0), jacobian]
+        )
+    assert_close(*results)
 
 
 def test_weights_with_as_many_entries_as_rows():

@@ -48,9 +48,11 @@ def _on_cpu(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: 
     if dots:
         steps = {SWEEP: [table.sweep_for_gradients], DENSE: [table.dense] * 2}
     else:
-        is_scattered = 1 in extent and tokens <= _MOST_SCATTERED
-        turns = transpose and not is_scattered
-        steps = {SWEEP: [table.sweep_transposed if turns else table.sweep], DENSE: [table.dense]}
+        turns = transpose and not (1 in extent and tokens <= _MOST_SCATTERED)
+        steps = {
+            SWEEP: [table.sweep_transposed if transpose else table.sweep],
+            DENSE: [table.dense],
+        }
         if not sweeps.keeps_caches(pattern):
             steps[SWEEP].append(table.transposing if turns else table.decoding)
         if pattern.shape[not transpose] <= MOST_TILED_TERMS:

@@ -27,7 +27,7 @@ class Costs(NamedTuple):
     tiles: Cost
     tiles_transposed: Cost
     sweep: Cost
-    sweep_transposed: Cost  # On a transposed pattern that is kept.
+    sweep_transposed: Cost  # With any transposed pattern kept.
     sweep_for_gradients: Cost
     decoding: Cost  # Of a bitmap that keeps no columns, before a sweep.
     transposing: Cost  # Likewise.
@@ -35,18 +35,18 @@ class Costs(NamedTuple):
 
 # On an AMD EPYC (Zen 3).
 _AVX2 = Costs(
-    dense=Cost(0.45, 0, 0.013),
-    few_tokens=Cost(0.03, 0, 0.012),
-    tiles=Cost(0.05, 0.5, 0.0008, 0.015),
-    tiles_transposed=Cost(0.05, 0.5, 0.0003, 0.033),
-    sweep=Cost(0, 0.5, 0, 0.028),
-    sweep_transposed=Cost(0, 4, 0, 0.028),
-    sweep_for_gradients=Cost(0, 4, 0, 0.05),
-    decoding=Cost(0, 0.7),
-    transposing=Cost(0, 6),
+    dense=Cost(0.38, 0.2, 0.012, 0.0029),
+    few_tokens=Cost(0.017, 0.0, 0.021, 0.0071),
+    tiles=Cost(0.049, 0.65, 0.00026, 0.011),
+    tiles_transposed=Cost(0.058, 0.57, 0.00024, 0.024),
+    sweep=Cost(0.0, 0.55, 0.0, 0.027),
+    sweep_transposed=Cost(0.0077, 0.74, 0.0, 0.035),
+    sweep_for_gradients=Cost(0.0, 1.0, 0.0, 0.054),
+    decoding=Cost(0.06, 0.51, 0, 0),
+    transposing=Cost(0.0, 6.8, 0, 0),
 )
 
-# On an Intel Xeon (Ice Lake). The tiles' are estimates: those of AVX2, scaled as the dense one is.
+# On an Intel Xeon (Ice Lake). The two for tiles are cautious estimates from those of AVX2.
 _AVX512 = Costs(
     dense=Cost(0.45, 0, 0.009),
     few_tokens=Cost(0.04, 0, 0.015),

@@ -80,16 +80,16 @@ def takes_functions(operand: Tensor) -> bool:
 
 def converted(operand: Tensor, dtype: torch.dtype) -> Tensor:
     """An operand in another dtype. Converting reads it, so it must have its memory."""
-    if not (_is_transformed() or is_traced(operand, operand)):
+    if not (is_transformed() or is_traced(operand, operand)):
         check_memory(operand)
     return operand.to(dtype)
 
 
 def is_differentiated(a: Tensor, b: Tensor) -> bool:
-    return _is_transformed() or ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled())
+    return is_transformed() or ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled())
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
@@ -109,16 +109,16 @@ def is_traced(a: Tensor, b: Tensor) -> bool:
 
 def is_any_watching() -> bool:
     """Whether a transform, a mode or a tracer is at work, on whatever operands."""
-    return _is_transformed() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
+    return is_transformed() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
 
 
 def is_unobserved(a: Tensor, b: Tensor) -> bool:
     """Whether this is plain eager code, which may look at numbers to choose its way."""
-    return not (_is_transformed() or is_traced(a, b))
+    return not (is_transformed() or is_traced(a, b))
 
 
 def _run(function: Any, pattern: Any, a: Tensor, b: Tensor, *options: Any) -> Any:
-    if _is_transformed():
+    if is_transformed():
         return _run_transformed(function, pattern, a, b, *options)
     if is_traced(a, b) or type(pattern) is _Positions:
         return function.operator(pattern, a, b, *options)

@@ -21,8 +21,17 @@ _BUILDS = ("avx512", "avx2", "generic")  # A processor that runs one runs those 
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
-_FOR_PATTERNS = ("sort", "decode", "transpose", "product_pattern", "draw", "walk")
-_FOR_VALUES = (
+_WITHOUT_DTYPE = (
+    "sort",
+    "decode",
+    "transpose",
+    "product_pattern",
+    "draw",
+    "walk",
+    "lstm_forward",
+    "lstm_backward",
+)
+_FOR_EACH_DTYPE = (
     *("matmul", "matvec", "vecmat", "scatter", "scatter_suits", "extremes"),
     *("few_tokens", "tiles", "to_dense_rows", "from_dense_rows", "sparse_product"),
     *("convolve", "convolve_back"),
@@ -31,7 +40,7 @@ _FOR_VALUES = (
 #: For the name and the dtype of each kernel, its name in the library.
 SYMBOLS: dict[tuple[str, torch.dtype | None], str] = {
     (name, dtype): f"sparsemod_{name}" + str(dtype or "").replace("torch.", "_")
-    for name, dtype in [*product(_FOR_PATTERNS, [None]), *product(_FOR_VALUES, DTYPES)]
+    for name, dtype in [*product(_WITHOUT_DTYPE, [None]), *product(_FOR_EACH_DTYPE, DTYPES)]
 }
 
 #: By name and dtype. Each takes an array of 64-bit words, and returns whether memory sufficed.

@@ -109,11 +109,14 @@ def _again(sparse: Sparse, x: Tensor, dim: int, transpose: bool, widens: bool) -
     """
     if is_dynamo_compiling() or type(x) is not Tensor or not (pattern := sparse._pattern).prepared:
         return None
+    if (records := torch.is_grad_enabled()) and (
+        x.requires_grad or sparse._shared_values is not None
+    ):
+        return None
     with DisableTorchFunctionSubclass():
-        if torch.is_grad_enabled():
-            if x.requires_grad or sparse.requires_grad or sparse._shared_values is not None:
-                return None
-        if not sparse.is_leaf or derivatives.is_any_watching() or _is_any_autocast_enabled():
+        if (records and sparse.requires_grad) or not sparse.is_leaf:
+            return None
+        if derivatives.is_any_watching() or _is_any_autocast_enabled():
             return None
         if sparse._digests or sparse._change:
             sparse._check_current()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.functional import vjp
 
 from sparsemod._errors import unsupported
+from sparsemod._kernels import sequences
 from sparsemod._kernels.backends import is_finite
 from sparsemod._kernels.derivatives import is_unobserved
 from sparsemod._ops.operands import densified
@@ -91,6 +92,45 @@ def _unrolled(
     if not (step is _gru or first_bias is None or second_bias is None or is_autocast(x)):
         weights = weights._replace(input_bias=first_bias + second_bias, hidden_bias=None)
     gates = F.linear(x, weights.input, weights.input_bias)
+    if step is _lstm and weights.hidden_bias is None and _is_fused(weights, gates, *first):
+        return _fused(gates, counts, first, weights.hidden, reverse)
+    return _in_steps(step, gates, counts, first, weights, reverse)
+
+
+def _is_fused(weights: _Weights, *operands: Tensor) -> bool:
+    """Whether an LSTM's steps are for `sequences`."""
+    if weights.projection is not None or not isinstance(weights.hidden, Sparse):
+        return False
+    is_plain = sequences.covers(*operands) and not is_any_autocast()
+    return (
+        is_plain and weights.hidden._pattern.is_matrix and sequences.covers(weights.hidden.values())
+    )
+
+
+def _fused(
+    gates: Tensor, counts: list[int] | None, first: State, weight: Any, reverse: bool
+) -> tuple[Tensor, State]:
+    pattern, sizes = weight._pattern, counts or [gates.shape[1]] * len(gates)
+
+    def by_operators(values: Tensor, packed: Tensor, *first: Tensor) -> tuple[Tensor, ...]:
+        weights = _Weights(packed, wrap(values, pattern))
+        output, last = _in_steps(_lstm, packed, sizes, first, weights, reverse)
+        return output, *last
+
+    steps = sequences.Steps(pattern, sizes, reverse, by_operators)
+    output, *last = sequences.lstm(steps, weight.values(), gates.flatten(0, -2), *first)
+    return output.view(*gates.shape[:-1], pattern.shape[1]), last
+
+
+def _in_steps(
+    step: Step,
+    gates: Tensor,
+    counts: list[int] | None,
+    first: State,
+    weights: _Weights,
+    reverse: bool,
+) -> tuple[Tensor, State]:
+    """`_unrolled`, from what the input gives for the gates."""
     steps = gates.unbind() if counts is None else gates.split(counts)
     state, outputs = first, []
     for from_input in reversed(steps) if reverse else steps:
@@ -161,7 +201,8 @@ class _Layer(NamedTuple):
         if not all(each.is_cpu and each.dtype is x.dtype for each in operands):
             return False
         steps, tokens = len(self.counts or x), math.prod(x.shape[:-1])
-        sparse, dense = 80_000.0 * steps * self.directions, 0.0
+        is_fused = self.name == "lstm" and _is_fused(self.weights(params, 0), x)
+        sparse, dense = (25_000.0 if is_fused else 80_000.0) * steps * self.directions, 0.0
         for weight in (each for each in params if isinstance(each, Sparse)):
             product = math.prod(weight.shape) * (0.1 * steps + 0.009 * tokens)
             sparse += min(1.5 * product, weight._pattern.nnz * (0.5 * steps + 0.026 * tokens))

@@ -27,9 +27,3 @@ def backend(request, monkeypatch):
 def cpu_backend(request, monkeypatch):
     """For sizes that Triton's interpreter would take minutes over."""
     yield from _backend(request, monkeypatch)
-
-
-@pytest.fixture(scope="session", params=_native.runnable())
-def build(request):
-    """Each build of the native kernels that this processor can run."""
-    return _native.load(request.param) or pytest.skip(f"no {request.param} build is installed")

@@ -12,6 +12,7 @@ from sparsemod import _native
 from sparsemod._kernels import native
 from sparsemod._kernels.extent import Extent
 from sparsemod._pattern import Pattern
+from sparsemod._pattern.caches import lasting
 from sparsemod._pattern.core import new_transpose
 from sparsemod._pattern.encodings import BITMAP, Rows, column_bytes, new_columns
 
@@ -28,11 +29,12 @@ def prepared_product(
     pattern: Pattern, dtype: torch.dtype, extent: Extent, transpose: bool, shape: list[int]
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """`product` of any values and x of this kind. It does not refer to `pattern`."""
-    if extent == _VECTOR and not transpose:
-        sweep = bound("matvec", dtype, pattern, with_columns(pattern), None, extent)
-    else:
-        sweep = _sweep(pattern, dtype, extent, transpose, False)
-    return _multiplier(sweep, shape)
+    if extent != _VECTOR or transpose:
+        return _multiplier(_sweep(pattern, dtype, extent, transpose, False), shape)
+    matvec = bound("matvec", dtype, pattern, with_columns(pattern), None, extent)
+    with lasting():
+        blocks = torch.zeros(pattern.shape[0] // 2 + 1, dtype=torch.uint8, device="cpu")
+    return _multiplier(lambda *operands: matvec(*operands, blocks.data_ptr()), shape)
 
 
 def _multiplier(

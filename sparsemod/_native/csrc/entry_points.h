@@ -17,7 +17,7 @@
 namespace sparsemod::TYPED {
 
 TYPED_ENTRY_POINT(matmul, Product)
-TYPED_ENTRY_POINT(matvec, Product)
+TYPED_ENTRY_POINT(matvec, Matvec)
 TYPED_ENTRY_POINT(vecmat, Product)
 TYPED_ENTRY_POINT(scatter, Product)
 TYPED_ENTRY_POINT(scatter_suits, Question)

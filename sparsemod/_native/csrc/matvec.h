@@ -47,57 +47,74 @@ INLINE void multiply_row(const Product& p, int64_t row) {
   p.result[row] = odd + even;
 }
 
-// On a mesh, each row mostly has the entries of the one before, one column on. Then `kLanes` rows
-// take a lane each, and load x in whole vectors. Returns whether those from `row` on are like that.
-template <class Column>
-INLINE bool multiply_band(const Product& p, int64_t row) {
-  constexpr int64_t kMostDiagonals = 256;
-  using Int32s = VectorOf<int32_t, kLanes>::Type;
-  const int32_t* const pointers = p.matrix.pointers + row;
-  const int32_t first = pointers[0], length = pointers[1] - first;
-  if (length > kMostDiagonals || pointers[kLanes] - first != kLanes * length) return false;
-  if (p.matrix.nnz() - pointers[kLanes] < kLanes) return false;  // Loads run over a row's end.
+// On a mesh, most rows have the entries of the one before, one column on. A block of `kLanes` such
+// rows is a band: they take a lane each, and load x in whole vectors. If it continues the band
+// before it, even its columns are known, which halves what has to come from memory.
+enum class Block : uint8_t { kUnknown, kScattered, kBand, kContinued };
 
-  Int32s lane;
-  UNROLL for (int i = 0; i < kLanes; ++i) lane[i] = i;
-  const auto columns = [&](int64_t entry) ALWAYS {
-    using Narrow = typename VectorOf<Column, kLanes>::Type;
-    return __builtin_convertvector(load_bytes<Narrow>(p.matrix.indices.address(entry)), Int32s);
+struct Matvec {
+  Product product;
+  Block* blocks;  // One for each pair of rows, or more. The first call fills them in for the next.
+};
+
+inline Block classify(const Matrix& matrix, int64_t first) {
+  constexpr int64_t kMostDiagonals = 256;  // Their terms are added in `Real`.
+  const int32_t* const pointers = matrix.pointers;
+  const auto follows = [&](int64_t row) {
+    const int64_t length = pointers[row + 1] - pointers[row];
+    if (length > kMostDiagonals || length != pointers[row] - pointers[row - 1]) return false;
+    for (int64_t entry = pointers[row]; entry < pointers[row + 1]; ++entry) {
+      if (matrix.indices[entry] != matrix.indices[entry - length] + 1) return false;
+    }
+    return true;
   };
-  Int32s differs = load_bytes<Int32s>(pointers) - first - lane * length;
-  for (int32_t done = 0; done < length; done += kLanes) {
-    const Int32s top = columns(first + done);
-    Int32s offsets{};
-    UNROLL for (int i = 1; i < kLanes; ++i) offsets |= columns(first + done + i * length) - top != i;
-    differs |= offsets & (lane < length - done);
+  // Loads of the values run over the end of a row.
+  if (matrix.nnz() - pointers[first + kLanes] < kLanes) return Block::kScattered;
+  for (int64_t row = first + 1; row < first + kLanes; ++row) {
+    if (!follows(row)) return Block::kScattered;
   }
-  if (any(differs)) return false;
+  return first && follows(first) ? Block::kContinued : Block::kBand;
+}
 
+// The block at `row`, in the band that starts at `origin`.
+template <class Column>
+INLINE void multiply_band(const Product& p, int64_t origin, int64_t row) {
+  const int64_t first = p.matrix.pointers[origin], length = p.matrix.pointers[origin + 1] - first;
+  const Stored *const values = p.values + first + (row - origin) * length, *x = p.x + row - origin;
   Vec sums[2] = {}, diagonals[kLanes];
-  for (int32_t done = 0; done < length; done += kLanes) {
-    load_transposed(p.values + first + done, length, diagonals);
+  for (int64_t done = 0; done < length; done += kLanes) {
+    load_transposed(values + done, length, diagonals);
     UNROLL for (int i = 0; i < kLanes; ++i) {
       if (done + i >= length) break;
-      sums[i % 2] += diagonals[i] * load(p.x + p.matrix.indices.at<Column>(first + done + i));
+      sums[i % 2] += diagonals[i] * load(x + p.matrix.indices.at<Column>(first + done + i));
     }
   }
   store(p.result + row, sums[0] + sums[1]);
-  return true;
 }
 
 template <class Column>
-void multiply_rows(const Product p, Range rows) {
-  for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
-    if (row + kLanes <= rows.end && multiply_band<Column>(p, row)) continue;
-    for (int64_t at = row; at < std::min(row + kLanes, rows.end); ++at) multiply_row<Column>(p, at);
+void multiply_rows(const Product p, Block* blocks, Range rows) {
+  int64_t origin = -1;
+  for (int64_t row = rows.begin, end; row < rows.end; row = end) {
+    end = std::min(round_up(row + 1, kLanes), rows.end);
+    Block block = end - row < kLanes ? Block::kScattered : blocks[row / kLanes];
+    if (block == Block::kUnknown) block = blocks[row / kLanes] = classify(p.matrix, row);
+    if (block == Block::kScattered) {
+      for (int64_t at = row; at < end; ++at) multiply_row<Column>(p, at);
+      origin = -1;
+    } else {
+      if (block == Block::kBand || origin < 0) origin = row;
+      multiply_band<Column>(p, origin, row);
+    }
   }
 }
 
 // result = A @ x.
-inline void matvec(const Product& p) {
+inline void matvec(const Matvec& arguments) {
+  const Product& p = arguments.product;
   const Pool pool = p.pool.sized_for(2.0 * p.matrix.nnz() + 8.0 * p.matrix.rows);
   const auto kernel = p.matrix.indices.bytes == 2 ? multiply_rows<uint16_t> : multiply_rows<int32_t>;
-  pool.in_runs(p.matrix, [&](Range rows) { kernel(p, rows); });
+  pool.in_runs(p.matrix, [&](Range rows) { kernel(p, arguments.blocks, rows); });
 }
 
 template <class Column, bool Sums, bool Dots>

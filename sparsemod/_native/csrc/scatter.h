@@ -30,6 +30,7 @@ void scatter_tile(const Product p, Range tile, Real* slots, int32_t* cursors) {
   const auto slot_of = [&](int64_t column) ALWAYS { return slots + (column - tile.begin) * kSlot; };
   const RowOf<Vectors> narrow(p.width);
   const Columns indices = p.matrix.indices;
+  const bool prefetches = p.matrix.nnz() * int64_t{sizeof(Stored)} > tile_bytes();
 
   for (int64_t column = tile.begin; column < tile.end; ++column) {
     UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -40,7 +41,7 @@ void scatter_tile(const Product p, Range tile, Real* slots, int32_t* cursors) {
   }
 
   for (int64_t row = 0; row < p.matrix.rows; ++row) {
-    if (row + kRowsAhead < p.matrix.rows) {
+    if (prefetches && row + kRowsAhead < p.matrix.rows) {
       prefetch_run(indices.address(cursors[row + kRowsAhead]));
       prefetch_run(p.values + cursors[row + kRowsAhead]);
       if (Dots) prefetch_run(p.dots + cursors[row + kRowsAhead]);
