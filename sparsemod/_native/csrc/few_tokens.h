@@ -12,8 +12,9 @@
 namespace sparsemod::TYPED {
 
 constexpr int kTokens = 4, kRows = kRegisters / 8;
-constexpr int kSpan = std::max<int>(kStep, kCacheLine / sizeof(Stored));  // Positions a prefetch.
-constexpr int64_t kLongestSum = 256;  // So many terms are added in `Real`, and those sums in double.
+constexpr int kSpan = std::max<int>(kStep, kCacheLine / sizeof(Stored));  // For each prefetch.
+// So many terms are added in `Real`, and those sums in double.
+constexpr int64_t kLongestSum = 256;
 
 // Both operands by token, in `Real`, with rows of whole vectors.
 struct Tokens {
@@ -57,8 +58,8 @@ void multiply_block(const Tokens& tokens, int64_t row, int64_t step, int64_t tok
             Vec piece = load(Transposed ? y + k * t.y_stride + at : x + k * t.x_stride + at);
             UNROLL for (int r = 0; r < Rows; ++r) {
               Vec& own = kTakesTurns && i / kStep % 2 ? others[r][k] : held[r][k];
-              Transposed ? piece += weights[r][v] * own : own += weights[r][v] * piece;
-              if (!Transposed) own = in_turn(own);
+              if (Transposed) piece += weights[r][v] * own;
+              if (!Transposed) own = in_turn(own + weights[r][v] * piece);
             }
             if (Transposed) store(y + k * t.y_stride + at, piece);
           }

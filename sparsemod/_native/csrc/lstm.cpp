@@ -110,7 +110,8 @@ void lstm_backward(const Backward& b) {
     const Vec before = lanes.load(s.cell_before + at);
     const Activations a(gates, before);
     const Vec of_hidden = lanes.load(s.hidden + at) + lanes.load(s.output + at);
-    const Vec of_cell = lanes.load(s.cell + at) + of_hidden * a.emit * (1 - a.squashed * a.squashed);
+    const Vec of_cell =
+        lanes.load(s.cell + at) + of_hidden * a.emit * (1 - a.squashed * a.squashed);
     const Vec of_gates[] = {of_cell * a.candidate * (1 - a.admit) * a.admit,
                             of_cell * before * (1 - a.forget) * a.forget,
                             of_cell * a.admit * (1 - a.candidate * a.candidate),

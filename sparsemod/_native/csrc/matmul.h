@@ -11,7 +11,7 @@
 
 namespace sparsemod::TYPED {
 
-constexpr int64_t kBlockRows = 128;  // Transposed at a time, so that they stay in the cache.
+constexpr int64_t kBlockRows = 128;   // Transposed at a time, so that they stay in the cache.
 constexpr int64_t kMostPanels = 256;  // So many add to a dot in `Real`, and those sums in double.
 
 // One task: a chunk of the matrix's rows, swept once for each panel of a group of items.
@@ -108,13 +108,8 @@ class Task {
           pack(x_, panel, job.tile, tile, stride);
           job.x = {tile, stride, job.tile.begin};
         }
-        if constexpr (!Packed && !kIsHalf) {
-          if (lies_packed()) {
-            run_sweep<true>(job);
-            continue;
-          }
-        }
-        run_sweep<Packed>(job);
+        constexpr bool kIsReal = std::is_same_v<Number, Real>;
+        Packed || lies_packed() ? run_sweep<kIsReal>(job) : run_sweep<Packed>(job);
       }
       if (!has_blocks_ || !p_.values) continue;
       images ? images->fold(result_block, job.rows, p_.result)

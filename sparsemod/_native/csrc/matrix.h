@@ -66,7 +66,9 @@ struct Matrix {
   bool is_bitmap() const { return !indices.bytes; }
   int64_t words() const { return ceil_div(columns, 64); }
   int64_t row_bytes() const { return 8 * words(); }
-  Range columns_of(Range words) const { return {64 * words.begin, std::min(64 * words.end, columns)}; }
+  Range columns_of(Range words) const {
+    return {64 * words.begin, std::min(64 * words.end, columns)};
+  }
   const uint8_t* bits(int64_t row) const {
     return reinterpret_cast<const uint8_t*>(indices.data) + row * row_bytes();
   }
@@ -103,7 +105,7 @@ struct Matrix {
     return low;
   }
 
-  // The same for a bitmap.
+  // The same from the word `first` of a bitmap on; with 0, for any encoding.
   int64_t first_entry_from_word(int64_t row, int64_t first) const {
     int64_t entry = pointers[row];
     for (int64_t at = 0; at < first; ++at) entry += __builtin_popcountll(word(row, at));

@@ -113,7 +113,8 @@ void multiply_rows(const Product p, Block* blocks, Range rows) {
 inline void matvec(const Matvec& arguments) {
   const Product& p = arguments.product;
   const Pool pool = p.pool.sized_for(2.0 * p.matrix.nnz() + 8.0 * p.matrix.rows);
-  const auto kernel = p.matrix.indices.bytes == 2 ? multiply_rows<uint16_t> : multiply_rows<int32_t>;
+  const auto kernel =
+      p.matrix.indices.bytes == 2 ? multiply_rows<uint16_t> : multiply_rows<int32_t>;
   pool.in_runs(p.matrix, [&](Range rows) { kernel(p, arguments.blocks, rows); });
 }
 
@@ -142,7 +143,8 @@ auto scatter_for(const Product& p) {
 inline void vecmat(const Product& p) {
   const int64_t nnz = p.matrix.nnz(), columns = p.values ? p.matrix.columns : 0;
   const Pool pool = p.pool.sized_for(2.0 * nnz + 8.0 * p.matrix.rows);
-  const auto kernel = p.matrix.indices.bytes == 2 ? scatter_for<uint16_t>(p) : scatter_for<int32_t>(p);
+  const auto kernel =
+      p.matrix.indices.bytes == 2 ? scatter_for<uint16_t>(p) : scatter_for<int32_t>(p);
   // Each part has sums of its own, and together those must not outweigh the entries.
   const int64_t parts =
       columns ? std::clamp<int64_t>(nnz / columns, 1, pool.threads) : pool.threads;

@@ -117,7 +117,8 @@ void sweep(const Sweep<Number>& job) {
       return at < row_end && (!Packed || indices.at<Column>(at) < s.tile.end);
     };
 
-    if (Packed && (Dots || s.prefetches)) {  // A second loop costs a short row a second wrong guess.
+    // Four at a time only where that saves work: each loop's end is a branch that is hard to guess.
+    if (Packed && (Dots || s.prefetches)) {
       for (; is_due(entry + 3); entry += 4) {
         if (s.prefetches && entry + kPackedAhead + 3 <= last_entry) {
           UNROLL for (int i = 0; i < 4; ++i) prefetch(entry + kPackedAhead + i);

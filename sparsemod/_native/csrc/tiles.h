@@ -83,9 +83,11 @@ auto tile_kernel(const Matrix& matrix, int64_t stride, std::integer_sequence<int
 // A tile fills the first-level cache, or half of it if it is written to. Where that would leave a
 // row next to no entries, it takes more, as far as the second level allows.
 inline int64_t words_in_tile(const Matrix& matrix, int64_t stride, bool is_transposed) {
-  const int64_t bytes = 64 * stride * sizeof(Real), fitting = (is_transposed ? 16 << 10 : 32 << 10) / bytes;
+  constexpr int64_t kFirstLevel = 32 << 10;
+  const int64_t bytes = 64 * stride * sizeof(Real);
+  if (is_transposed) return std::max<int64_t>(1, kFirstLevel / 2 / bytes);
   const int64_t filled = ceil_div(kShortestRun * matrix.rows * matrix.words(), matrix.nnz());
-  return std::max({int64_t{1}, fitting, is_transposed ? 0 : std::min(filled, tile_bytes() / bytes)});
+  return std::max({int64_t{1}, kFirstLevel / bytes, std::min(filled, tile_bytes() / bytes)});
 }
 
 // Multiplies each tile of `t.words` by `t.rows`, between before(columns) and after(columns).

@@ -29,7 +29,8 @@ class Unfolding {
     int lane = 0;
     for (int64_t item = 0; item < panel.items.size(); ++item) {
       const int64_t line = panel.columns.begin / w_.counts[2];
-      int64_t at[3] = {line / w_.counts[1], line % w_.counts[1], panel.columns.begin % w_.counts[2]};
+      int64_t at[3] = {line / w_.counts[1], line % w_.counts[1],
+                       panel.columns.begin % w_.counts[2]};
       for (int64_t i = 0; i < panel.columns.size(); ++i, ++lane) {
         for (int d = 0; d < 3; ++d) corners_[d][lane] = at[d] * w_.stride[d] - w_.padding[d];
         images_[lane] = item * image_size_;
@@ -92,7 +93,8 @@ class Unfolding {
   template <class Image, class Number, class Visit>
   INLINE void each_vector(Image* images, Range rows, Number* panel, const Visit& visit) const {
     const int64_t taps = w_.all_taps(), pixels = w_.pixels(), stride = vectors_ * kLanes;
-    const int64_t ahead = ceil_div(rows.size(), taps) * pixels;  // The channels of the next call.
+    // While further taps read the same pixels, there is time to fetch the channels that follow.
+    const int64_t ahead = taps > 1 ? ceil_div(rows.size(), taps) * pixels : 4 * kLanes;
     for (int64_t start = rows.begin; start < std::min(rows.begin + taps, rows.end); ++start) {
       const int64_t tap = start % taps, line = tap / w_.taps[2];
       const Int shifts[3] = {Int(line / w_.taps[1] * w_.dilation[0]),
@@ -105,13 +107,13 @@ class Unfolding {
           Image* channel = first;
           Number* place = panel + (start - rows.begin) * stride + v * kLanes;
           for (int64_t i = 0; i < count; ++i, channel += pixels, place += taps * stride) {
-            if (taps > 1) __builtin_prefetch(channel + found.first + ahead, 0, 2);
-            else __builtin_prefetch(channel + found.first + 4 * kLanes);
+            __builtin_prefetch(channel + found.first + ahead, 0, 2);
             visit(found, channel, place);
           }
         };
         const Pixels found = pixels_at(shifts, v);
-        found.is_run ? each_channel(found) : each_channel(found);  // Each is compiled without the test.
+        // So that the loop is compiled for either kind, without the test.
+        found.is_run ? each_channel(found) : each_channel(found);
       }
     }
   }
