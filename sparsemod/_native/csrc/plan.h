@@ -24,6 +24,7 @@ struct Plan {
   int64_t tiles;        // Of the matrix's columns.
   int64_t groups;       // A task takes one group of items ...
   int64_t chunks;       // ... and one chunk of the matrix's rows.
+
   const Windows* windows;  // If the partner and the result are the unfolded form of images.
 };
 

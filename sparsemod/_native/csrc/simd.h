@@ -110,18 +110,14 @@ INLINE Halves narrowed(Vec v) {
 
 template <class T>
 INLINE Vec load(const T* from) {
-  if constexpr (sizeof(T) == 2)
-    return widened<T>(load_bytes<Halves>(from));
-  else
-    return load_bytes<Vec>(from);
+  if constexpr (sizeof(T) == 2) return widened<T>(load_bytes<Halves>(from));
+  else return load_bytes<Vec>(from);
 }
 
 template <class T, class V>
 INLINE void store(T* to, V v) {
-  if constexpr (sizeof(T) == 2)
-    store(reinterpret_cast<char*>(to), narrowed<T>(v));
-  else
-    std::memcpy(to, &v, sizeof v);
+  if constexpr (sizeof(T) == 2) store(reinterpret_cast<char*>(to), narrowed<T>(v));
+  else std::memcpy(to, &v, sizeof v);
 }
 
 // Keep a value in one register. Left alone, GCC loads a vector again for each use, and adds up an
@@ -157,16 +153,14 @@ struct Prefix {
   INLINE Vec load(const T* from) const {
     if constexpr (sizeof(T) == 2)
       return widened<T>(bits_as<Halves>(_mm256_maskz_loadu_epi16(lanes, from)));
-    else
-      return Vec(_mm512_maskz_loadu_ps(words, from));
+    else return Vec(_mm512_maskz_loadu_ps(words, from));
   }
 
   template <class T>
   INLINE void store(T* to, Vec v) const {
     if constexpr (sizeof(T) == 2)
       _mm256_mask_storeu_epi16(to, lanes, bits_as<__m256i>(narrowed<T>(v)));
-    else
-      _mm512_mask_storeu_ps(to, words, __m512(v));
+    else _mm512_mask_storeu_ps(to, words, __m512(v));
   }
 
   __mmask16 lanes, words;
