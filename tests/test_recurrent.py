@@ -1,7 +1,9 @@
 """Recurrent layers and cells with sparse weights, beside the masked dense ones."""
 
+import contextlib
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +11,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 from sparsemod import Sparse, SparseParameter, _native
 from sparsemod._ops import recurrent
@@ -156,6 +159,32 @@ def test_lstm_in_float32_has_higher_and_batched_derivatives():
             [first, second[0], second[1].to_dense() * (dense.weight_hh_l0 != 0), jacobian]
         )
     assert_close(*results)
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward", "selected", "neither"])
+def test_lstm_in_float32_is_recomputed_with_or_without_a_mode(watched, monkeypatch):
+    monkeypatch.setattr(recurrent._Layer, "suits_dense_kernel", lambda *args: False)
+    (sparse, dense), x = in_float32(3, 6), torch.randn(4, 2, 3, requires_grad=True)
+
+    def watching(part):
+        return FlopCounterMode(display=False) if part == watched else contextlib.nullcontext()
+
+    keep_all = partial(create_selective_checkpoint_contexts, lambda *args, **kwargs: True)
+    options = {"context_fn": keep_all} if watched == "selected" else {}
+    with watching("forward"):
+        output = checkpoint(lambda x: sparse(x)[0], x, use_reentrant=False, **options)
+    with watching("backward"):
+        output.sin().sum().backward()
+    assert_close(x.grad, torch.autograd.grad(dense(x)[0].sin().sum(), x)[0])
+
+
+def test_lstm_in_float32_goes_back_twice_and_runs_without_gradients():
+    (sparse, dense), x = in_float32(3, 6), torch.randn(4, 2, 3, requires_grad=True)
+    loss, expected = sparse(x)[0].sum(), torch.autograd.grad(dense(x)[0].sum(), x)
+    for _ in range(2):
+        assert_close(torch.autograd.grad(loss, x, retain_graph=True), expected)
+    with torch.inference_mode():
+        assert_close(sparse(x), dense(x))
 
 
 def test_weights_with_as_many_entries_as_rows():

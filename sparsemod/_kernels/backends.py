@@ -105,8 +105,8 @@ def _sweeper(pattern: Pattern, x: Tensor) -> Sweeper:
 def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bool) -> Tensor:
     """``op(A)`` applied along `dim` of `x`."""
     values, x = plain(values), plain(x)
-    kind = _kind(pattern, values, x, dim, transpose)
-    if multiply := pattern.prepared.get(kind):
+    kind = _kind(values.dtype, x, dim, transpose)
+    if (multiply := pattern.prepared.get(kind)) and _are_usual(pattern, values, x):
         return multiply(values, x)  # type: ignore[no-any-return]
     check_product(pattern, values, x, dim, transpose)
     shape = resized(x.shape, dim, pattern.shape[transpose])
@@ -151,7 +151,7 @@ def repeated(
         return None
     if widens and dtype in HALF_DTYPES:
         x = x.float()
-    multiply = pattern.prepared.get((dtype, x.dtype, x.shape, dim, transpose, *runtime()))
+    multiply = pattern.prepared.get(_kind(dtype, x, dim, transpose))
     return multiply(storage, x) if multiply and native.covers(pattern, x) else None
 
 
@@ -160,11 +160,13 @@ def runtime() -> tuple[int, int]:
     return id(_native.library), get_num_threads()
 
 
-def _kind(pattern: Pattern, values: Tensor, x: Tensor, *options: Hashable) -> Hashable:
-    """All that the checks and the choice of a kernel depend on. None is never prepared."""
-    if values.is_cpu and x.is_cpu and values.shape == (pattern.nnz,):
-        return values.dtype, x.dtype, x.shape, *options, *runtime()
-    return None
+def _kind(dtype: torch.dtype, x: Tensor, *options: Hashable) -> Hashable:
+    """All that the checks and the choice of a kernel depend on, if the operands `_are_usual`."""
+    return dtype, x.dtype, x.shape, options, runtime()
+
+
+def _are_usual(pattern: Pattern, values: Tensor, x: Tensor) -> bool:
+    return values.is_cpu and x.is_cpu and values.shape == (pattern.nnz,)
 
 
 def _may_prepare(pattern: Pattern, values: Tensor, x: Tensor, way: str) -> bool:
@@ -227,8 +229,8 @@ def gradients(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `product` for `values` and for `x`, which share much of their work."""
     values, x, grad = plain(values), plain(x), plain(grad)
-    kind = _kind(pattern, values, x, dim, transpose, grad.shape, grad.dtype, grad.is_cpu)
-    if differentiate := pattern.prepared.get(kind):
+    kind = _kind(values.dtype, x, dim, transpose, grad.shape, grad.dtype, grad.is_cpu)
+    if (differentiate := pattern.prepared.get(kind)) and _are_usual(pattern, values, x):
         return differentiate(values, x, grad)  # type: ignore[no-any-return]
     check_product(pattern, values, x, dim, transpose)
     check_gradient(pattern, x, grad, dim, transpose)

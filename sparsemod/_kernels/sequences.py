@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.compiler import is_dynamo_compiling
 
 from sparsemod import _native
 from sparsemod._kernels import backends, derivatives
@@ -31,33 +33,60 @@ class Steps(NamedTuple):
 
 
 def covers(*operands: Tensor) -> bool:
-    return _native.library is not None and all(
-        derivatives.is_unobserved(each, each) and each.is_cpu and each.dtype is torch.float32
-        for each in operands
-    )
+    """It does not depend on modes: checkpointing needs the same graph with and without one."""
+    if _native.library is None or is_dynamo_compiling() or derivatives.is_transformed():
+        return False
+    return all(map(_is_readable, operands))
 
 
-def lstm(steps: Steps, values: Tensor, from_input: Tensor, hidden: Tensor, cell: Tensor) -> Any:
-    """The output and the last hidden state and cell. `from_input` and the output are packed."""
-    return _Lstm.apply(steps, values, from_input, hidden, cell)  # type: ignore[no-untyped-call]
+def _is_readable(operand: Tensor) -> bool:
+    is_plain = type(operand) in (Tensor, torch.nn.Parameter)
+    return is_plain and operand.is_cpu and operand.dtype is torch.float32
 
 
-def _step(name: str, hidden: Tensor, cell: Tensor, gates: Tensor, *others: Tensor) -> None:
-    addresses = map(Tensor.data_ptr, (hidden, cell, gates, *others))
-    _native.call(name, None, *_native.pool(), gates.shape[0], cell.shape[1], *addresses)
+def lstm(steps: Steps, *inputs: Tensor) -> Any:
+    """The output and the last hidden state and cell, from the weight's values, what the input gives
+    for the gates, and the first hidden state and cell. The gates and the output are packed.
+    """
+    is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    # Whoever has hooks on saved tensors, as checkpointing has, wants to spare memory.
+    keeps = is_recorded and _top_saved_tensors_default_hooks(False) is None
+    return _Lstm.apply(steps, keeps, *inputs)  # type: ignore[no-untyped-call]
 
 
-def _check(steps: Steps, states: Sequence[Tensor], gates: Tensor, *packed: Tensor) -> None:
+def _step(name: str, count: int, hidden: Tensor, *others: Tensor) -> None:
+    addresses = map(Tensor.data_ptr, (hidden, *others))
+    _native.call(name, None, *_native.pool(), count, hidden.shape[1], *addresses)
+
+
+def _checked(steps: Steps, packed: Tensor, width: int, *states: Tensor) -> list[Tensor]:
     """The kernels read raw memory, and a saved-tensor hook may give anything back."""
-    size, tokens = steps.pattern.shape[1], sum(steps.counts)
-    shapes = [tuple(each.shape) for each in (*states, gates, *packed)]
-    batch = max(len(states[0]), *steps.counts)
-    wanted = [(batch, size)] * 2 + [(tokens, 4 * size)] + [(tokens, size)] * len(packed)
-    if shapes != wanted or steps.pattern.shape[0] != 4 * size or not covers(gates, *packed):
-        raise RuntimeError(
-            f"An LSTM whose hidden weight has {steps.pattern.describe()} needs states and gates of "
-            f"the shapes {wanted} in float32 on the CPU, but got {shapes}."
+    size, tensors = steps.pattern.shape[1], (packed, *states)
+    wanted = [(sum(steps.counts), width * size), *[(steps.counts[0], size)] * len(states)]
+    fits = [each.shape for each in tensors] == wanted and max(steps.counts) == steps.counts[0]
+    if not (fits and steps.pattern.shape[0] == 4 * size and all(map(_is_readable, tensors))):
+        came = ", ".join(
+            f"{tuple(each.shape)} of {each.dtype} on {each.device}" for each in tensors
         )
+        raise RuntimeError(
+            f"An LSTM whose hidden weight has {steps.pattern.describe()} needs its steps and "
+            f"states in the shapes {wanted}, in float32 on the CPU, but got {came}."
+        )
+    return [plain(packed), *(plain(each).clone() for each in states)]
+
+
+def _forward(steps: Steps, inputs: Sequence[Tensor], keeps: bool) -> tuple[Any, Any]:
+    """The results, and with `keeps` the gates and the cell and hidden state before each step."""
+    from_input, hidden, cell = _checked(steps, inputs[1], 4, *inputs[2:])
+    rows, size = len(from_input if keeps else cell), cell.shape[1]
+    output = cell.new_empty(len(from_input), size)
+    kept = [cell.new_empty(rows, width * size) for width in (4, 1, 1)]
+    for given, result, *own in steps.through(from_input, output, *(kept if keeps else ())):
+        (gates, cells, hiddens), count = own or kept, given.shape[0]
+        active = hidden if count == steps.counts[0] else hidden[:count]
+        product = backends.product(steps.pattern, inputs[0], active, -1, False)
+        _step("lstm_forward", count, hidden, cell, gates, cells, result, given, product, hiddens)
+    return (output, hidden, cell), kept if keeps else None
 
 
 def _by_operators(
@@ -73,33 +102,33 @@ def _by_operators(
 
 
 class _Lstm(torch.autograd.Function):
+    """It saves its inputs alone. What else it keeps, the backward pass can compute again."""
+
     @staticmethod
-    def forward(ctx: Any, steps: Steps, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        values, from_input, *first = map(plain, inputs)
-        _check(steps, first, from_input)
-        (hidden, cell), gates = map(Tensor.clone, first), torch.empty_like(from_input)
-        cells, output, hiddens = (cell.new_empty(len(gates), cell.shape[1]) for _ in range(3))
-        for *own, hidden_before in steps.through(gates, cells, output, from_input, hiddens):
-            active = hidden if len(hidden) == len(hidden_before) else hidden[: len(hidden_before)]
-            from_hidden = backends.product(steps.pattern, values, active, -1, False)
-            _step("lstm_forward", hidden, cell, *own, from_hidden, hidden_before)
+    def forward(ctx: Any, steps: Steps, keeps: bool, *inputs: Tensor) -> Any:
         ctx.steps = steps
-        ctx.save_for_backward(*inputs, gates, cells, hiddens)
-        return output, hidden, cell
+        ctx.save_for_backward(*inputs)
+        if derivatives.is_any_watching():
+            return steps.by_operators(*inputs)
+        results, ctx.kept = _forward(steps, inputs, keeps)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        steps, (*inputs, gates, cells, hiddens) = ctx.steps, ctx.saved_tensors
-        if torch.is_grad_enabled() or not covers(*grads):
-            return None, *_by_operators(steps, inputs, grads)
-        values, gates, cells, of_output, *last = map(plain, (inputs[0], gates, cells, *grads))
-        _check(steps, last, gates, cells, of_output)
-        (of_hidden, of_cell), of_gates = map(Tensor.clone, last), torch.empty_like(gates)
+        steps, inputs, kept = ctx.steps, ctx.saved_tensors, vars(ctx).pop("kept", None)
+        if torch.is_grad_enabled() or not all(
+            derivatives.is_unobserved(each, each) for each in grads
+        ):
+            return None, None, *_by_operators(steps, inputs, grads)
+        gates, cells, hiddens = kept or _forward(steps, inputs, keeps=True)[1]
+        of_output, of_hidden, of_cell = _checked(steps, grads[0], 1, *grads[1:])
+        of_gates = torch.empty_like(gates)
         for own in reversed(steps.through(gates, cells, of_output, of_gates)):
-            _step("lstm_backward", of_hidden, of_cell, *own)
-            before = backends.product(steps.pattern, values, own[-1], -1, True)
-            ended = of_hidden[len(before) :] if len(before) < len(of_hidden) else None
-            of_hidden = before if ended is None else torch.cat([before, ended])
-        is_trained = ctx.needs_input_grad[1]
+            _step("lstm_backward", count := own[0].shape[0], of_hidden, of_cell, *own)
+            before = backends.product(steps.pattern, inputs[0], own[-1], -1, True)
+            of_hidden = (
+                before if count == steps.counts[0] else torch.cat([before, of_hidden[count:]])
+            )
+        is_trained = ctx.needs_input_grad[2]
         of_values = backends.sampled(steps.pattern, of_gates, hiddens, -1) if is_trained else None
-        return None, of_values, of_gates, of_hidden, of_cell
+        return None, None, of_values, of_gates, of_hidden, of_cell

@@ -106,6 +106,7 @@ def _again(sparse: Sparse, x: Tensor, dim: int, transpose: bool, widens: bool) -
     """The short way, for a kind of product that has been checked before and that nothing records.
 
     A language model makes hundreds for a token, each of which takes less time than the long way.
+    If another thread changes the pattern meanwhile, ``__torch_function__`` raises afterwards.
     """
     if is_dynamo_compiling() or type(x) is not Tensor or not (pattern := sparse._pattern).prepared:
         return None

@@ -74,6 +74,7 @@ def prepared(
         wanted = {role: like.new_empty(*shape) for role, shape in shapes.items()}
         if X in wanted:
             wanted[X].zero_()
+        operands: tuple[Tensor | None, ...]
         if Y in wanted:
             operands = ready[X], ready[VALUES], wanted[Y], None, None
         else:

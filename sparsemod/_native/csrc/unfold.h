@@ -44,7 +44,7 @@ class Unfolding {
 
   template <class From, class To>
   void unfold(const From* images, Range rows, To* panel) const {
-    each_vector(images, rows, panel, [](const Pixels& pixels, const From* from, To* to) ALWAYS {
+    each_vector(images, rows, panel, [](Pixels pixels, const From* from, To* to) ALWAYS {
       Vec found;
       if (pixels.is_run) {
         found = load(from + pixels.first);
@@ -58,7 +58,7 @@ class Unfolding {
   // Adds each number of the panel to its pixel. It touches no other channel or image.
   template <class From, class To>
   void fold(const From* panel, Range rows, To* images) const {
-    each_vector(images, rows, panel, [](const Pixels& pixels, To* to, const From* from) ALWAYS {
+    each_vector(images, rows, panel, [](Pixels pixels, To* to, const From* from) ALWAYS {
       const Vec terms = Vec(IntVec(load(from)) & pixels.is_inside);
       if (pixels.is_run) return store(to + pixels.first, load(to + pixels.first) + terms);
       UNROLL for (int i = 0; i < kLanes; ++i) {
@@ -103,17 +103,16 @@ class Unfolding {
       const int64_t count = ceil_div(rows.end - start, taps);
       Image* const first = images + first_ + start / taps * pixels;
       for (int v = 0; v < vectors_; ++v) {
-        const auto each_channel = [&](const Pixels& found) ALWAYS {
+        const Pixels found = pixels_at(shifts, v);
+        const auto each_channel = [&](bool is_run) ALWAYS {  // A constant, in a loop of its own.
           Image* channel = first;
           Number* place = panel + (start - rows.begin) * stride + v * kLanes;
           for (int64_t i = 0; i < count; ++i, channel += pixels, place += taps * stride) {
             __builtin_prefetch(channel + found.first + ahead, 0, 2);
-            visit(found, channel, place);
+            visit({found.is_inside, found.offsets, found.first, is_run}, channel, place);
           }
         };
-        const Pixels found = pixels_at(shifts, v);
-        // So that the loop is compiled for either kind, without the test.
-        found.is_run ? each_channel(found) : each_channel(found);
+        found.is_run ? each_channel(true) : each_channel(false);
       }
     }
   }
