@@ -17,6 +17,7 @@ from benchmarks import (
     bandwidth,
     distributed,
     jobs,
+    layers,
     libraries,
     memory,
     models,
@@ -31,9 +32,11 @@ from benchmarks.measure import time_in_turns
 from sparsemod import _native
 from sparsemod.testing import _speed
 
-_CPU_ONLY = "models libraries jobs bandwidth memory overhead distributed sharded fsdp".split()
+_CPU_ONLY = (
+    "models libraries jobs layers bandwidth memory overhead distributed sharded fsdp".split()
+)
 _ANYWHERE = "backends main shapes real scale density reductions".split()
-SECTIONS = [*_CPU_ONLY[:5], *_ANYWHERE, *_CPU_ONLY[5:]]
+SECTIONS = [*_CPU_ONLY[:6], *_ANYWHERE, *_CPU_ONLY[6:]]
 _JOBS = {"models": models.JOBS, "libraries": libraries.JOBS, "jobs": jobs.JOBS}
 _DENSITIES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
@@ -124,6 +127,9 @@ def hardware(device: str) -> str:
     return f"{name}, {torch.get_num_threads()} threads, {_native.build} kernels"
 
 
+_TABLES = {"layers": layers.tables, "bandwidth": bandwidth.table, "memory": memory_figures}
+
+
 def run(section: str, device: str, chart: Path | None) -> None:
     if section == "main":
         results = contests(workloads.MAIN, device)
@@ -137,8 +143,8 @@ def run(section: str, device: str, chart: Path | None) -> None:
         against_plain(overhead.microseconds(), "µs")
     elif section in _JOBS:
         whole_jobs(_JOBS[section])
-    elif section in ("bandwidth", "memory"):
-        (bandwidth.table if section == "bandwidth" else memory_figures)()
+    elif section in _TABLES:
+        _TABLES[section]()
     elif section == "distributed":
         against_plain(distributed.milliseconds((1_000_000, 10_000_000)), "ms")
     elif section in ("sharded", "fsdp"):

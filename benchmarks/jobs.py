@@ -25,13 +25,13 @@ Model = Callable[[Tensor], Tensor]
 if_installed = partial(contextlib.suppress, ImportError, OSError)
 
 
-def timed(job: Job, only: Sequence[str] = ()) -> dict[str, Timing]:
+def timed(job: Job, only: Sequence[str] = (), budget: float = 2.0) -> dict[str, Timing]:
     """The time of each system that gives our answer. If there are peers, one of them has to."""
     expected, names = job[OURS](), only or list(job)
     agreeing = {name: job[name] for name in names if all(map(_agrees, job[name](), expected))}
     if len(agreeing) < min(2, len(names)):
         raise RuntimeError(f"no peer agrees with {OURS}")
-    return time_in_turns(agreeing, "cpu", budget=2.0)
+    return time_in_turns(agreeing, "cpu", budget=budget)
 
 
 def _agrees(got: Tensor, answer: Tensor) -> bool:
@@ -53,7 +53,7 @@ def inference(model: Model, x: Tensor) -> Callable[[], Sequence[Tensor]]:
     return torch.inference_mode()(lambda: [model(x)])
 
 
-def _training(model: Model, x: Tensor, *weights: Tensor) -> Callable[[], Sequence[Tensor]]:
+def training(model: Model, x: Tensor, *weights: Tensor) -> Callable[[], Sequence[Tensor]]:
     x = x.clone().requires_grad_()
     with torch.no_grad():
         grad = model(x).cos()
@@ -68,19 +68,19 @@ def _training(model: Model, x: Tensor, *weights: Tensor) -> Callable[[], Sequenc
 def linear(density: float) -> Job:
     dense, x = pruned(3072, 768, density), torch.randn(512, 768)
     weights = {OURS: SparseParameter(dense), "dense": dense.clone().requires_grad_()}
-    job = {name: _training(partial(F.linear, weight=W), x, W) for name, W in weights.items()}
+    job = {name: training(partial(F.linear, weight=W), x, W) for name, W in weights.items()}
     with if_installed():
         from sparseprop.modules import SparseLinear
 
         layer = SparseLinear(dense)
-        job["SparseProp"] = _training(layer, x, layer.W_val)
+        job["SparseProp"] = training(layer, x, layer.W_val)
     with if_installed():
         import sparselab
 
         lab = sparselab.SparseLinear(768, 3072, bias=False)
         lab._csr = sparselab.layout.from_dense(dense)
         lab._values = torch.nn.Parameter(torch.as_tensor(lab._csr.values))
-        job["SparseLab"] = _training(lambda x: lab(x).contiguous(), x, lab._values)
+        job["SparseLab"] = training(lambda x: lab(x).contiguous(), x, lab._values)
     return job
 
 
@@ -88,13 +88,13 @@ def convolution(density: float) -> Job:
     dense, x = pruned(256, 256 * 9, density).view(256, 256, 3, 3), torch.randn(32, 256, 14, 14)
     weights = {OURS: SparseParameter(dense), "dense": dense.clone().requires_grad_()}
     job = {
-        name: _training(partial(F.conv2d, weight=W, padding=1), x, W) for name, W in weights.items()
+        name: training(partial(F.conv2d, weight=W, padding=1), x, W) for name, W in weights.items()
     }
     with if_installed():
         from sparseprop.modules import SparseConv2d
 
         layer = SparseConv2d(dense, padding=1)
-        job["SparseProp"] = _training(lambda x: layer(x).contiguous(), x, layer.W_val)
+        job["SparseProp"] = training(lambda x: layer(x).contiguous(), x, layer.W_val)
     return job
 
 
@@ -127,12 +127,12 @@ def aggregation(dtype: torch.dtype) -> Job:
     coo = torch.sparse_coo_tensor(edges, values, shape)
     W, csr = SparseParameter(coo), coo.to_sparse_csr().requires_grad_()
     job = {
-        OURS: _training(W.matmul, x, W),
-        "CSR": _training(lambda x: torch.sparse.mm(csr, x, "sum"), x, csr),
+        OURS: training(W.matmul, x, W),
+        "CSR": training(lambda x: torch.sparse.mm(csr, x, "sum"), x, csr),
     }
     with if_installed():
         A = W.detach().to_torch_sparse().requires_grad_().fill_cache_()
-        job["torch_sparse"] = _training(A.matmul, x, A.storage.value())
+        job["torch_sparse"] = training(A.matmul, x, A.storage.value())
     return job
 
 
@@ -158,7 +158,7 @@ def minibatch() -> Job:
         layer = build()
         return layer(layer(x).tanh())
 
-    return {name: _training(partial(network, build), x) for name, build in builders.items()}
+    return {name: training(partial(network, build), x) for name, build in builders.items()}
 
 
 def normalized() -> Job:
@@ -170,10 +170,10 @@ def normalized() -> Job:
         norms = A.sum(dim=1) ** -0.5
         return (A * norms.view(-1, 1) * norms.view(1, -1)).matmul(x)
 
-    job = {OURS: _training(partial(convolve, W), x, W)}
+    job = {OURS: training(partial(convolve, W), x, W)}
     with if_installed():
         A = W.detach().to_torch_sparse().requires_grad_().fill_cache_()
-        job["torch_sparse"] = _training(partial(convolve, A), x, A.storage.value())
+        job["torch_sparse"] = training(partial(convolve, A), x, A.storage.value())
     return job
 
 
@@ -186,7 +186,7 @@ def attention() -> Job:
         scores = torch.sparse.sampled_addmm(graph, queries, keys.T, beta=0)
         return torch.sparse.softmax(scores, dim=1) @ messages
 
-    job = {OURS: _training(on_matrices, x)}
+    job = {OURS: training(on_matrices, x)}
     with if_installed():
         from torch_geometric.utils import scatter, softmax
 
@@ -197,7 +197,7 @@ def attention() -> Job:
             shares = softmax((queries * keys).sum(1, keepdim=True), targets, num_nodes=50_000)
             return scatter(shares * messages, targets, dim_size=50_000)
 
-        job["PyG"] = _training(on_edges, x)
+        job["PyG"] = training(on_edges, x)
     return job
 
 
@@ -223,12 +223,12 @@ def recurrent() -> Job:
 
     weights = {OURS: SparseParameter(dense), "dense": dense.clone().requires_grad_()}
     job = {
-        name: _training(partial(unroll, partial(F.linear, weight=W)), x, W)
+        name: training(partial(unroll, partial(F.linear, weight=W)), x, W)
         for name, W in weights.items()
     }
     with if_installed():
         A = Sparse(dense).to_torch_sparse().requires_grad_().fill_cache_()
-        job["torch_sparse"] = _training(
+        job["torch_sparse"] = training(
             lambda x: unroll(A.matmul, x.T.contiguous()).T, x, A.storage.value()
         )
     return job

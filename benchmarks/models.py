@@ -14,7 +14,7 @@ from benchmarks.jobs import OURS, Job, Model, inference
 from sparsemod import densify, prune_
 
 
-def _twins(model: nn.Module, sparsity: float, x: Tensor) -> Job:
+def twins(model: nn.Module, sparsity: float, x: Tensor) -> Job:
     """A step of AdamW if `model` is in training mode, and else inference."""
 
     def call(twin: nn.Module) -> Callable[[], Sequence[Tensor]]:
@@ -51,23 +51,23 @@ def llama(sparsity: float, tokens: int, dtype: torch.dtype = torch.float32) -> J
         use_cache=False,
     )
     model = transformers.LlamaModel(config).to(dtype).eval()
-    return _twins(model, sparsity, torch.randint(1000, (1, tokens)))
+    return twins(model, sparsity, torch.randint(1000, (1, tokens)))
 
 
 def bert(sparsity: float, batch: int, is_training: bool = False) -> Job:
     config = transformers.DistilBertConfig(vocab_size=1000, dropout=0.0, attention_dropout=0.0)
     model = transformers.DistilBertModel(config).train(is_training)
-    return _twins(model, sparsity, torch.randint(1000, (batch, 128)))
+    return twins(model, sparsity, torch.randint(1000, (batch, 128)))
 
 
 def resnet(sparsity: float, batch: int) -> Job:
     model = transformers.ResNetModel(transformers.ResNetConfig()).eval()
-    return _twins(model, sparsity, torch.randn(batch, 3, 224, 224))
+    return twins(model, sparsity, torch.randn(batch, 3, 224, 224))
 
 
 def mlp() -> Job:
     layers = nn.Linear(784, 300), nn.ReLU(), nn.Linear(300, 100), nn.ReLU(), nn.Linear(100, 10)
-    return _twins(nn.Sequential(*layers), 0.95, torch.randn(64, 784))
+    return twins(nn.Sequential(*layers), 0.95, torch.randn(64, 784))
 
 
 JOBS: dict[str, Callable[[], Job]] = {
@@ -80,5 +80,5 @@ JOBS: dict[str, Callable[[], Job]] = {
     "resnet90": partial(resnet, 0.9, 1),
     "resnet80_batch": partial(resnet, 0.8, 8),
     "mlp95_training": mlp,
-    "lstm90_training": lambda: _twins(nn.LSTM(256, 256), 0.9, torch.randn(35, 32, 256)),
+    "lstm90_training": lambda: twins(nn.LSTM(256, 256), 0.9, torch.randn(35, 32, 256)),
 }

@@ -100,6 +100,8 @@ def with_columns(pattern: Pattern, is_training: bool = False) -> Rows:
     rows = pattern.rows()
     if rows.column_bytes != BITMAP:
         return rows
+    if is_training and not keeps_caches(pattern):
+        pattern.prepared.clear()  # With its columns at hand, other ways may be quicker.
     if is_training or keeps_caches(pattern):
         return pattern.cached("with_columns", lambda: columns_of_bitmap(pattern))
     return columns_of_bitmap(pattern)

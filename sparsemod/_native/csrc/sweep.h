@@ -60,6 +60,8 @@ void sweep(const Sweep<Number>& job) {
   const bool resumes = Packed && s.tile.begin > 0;
   const bool may_spill = !resumes && s.result.stride == s.width;
   const RowOf<Vectors> narrow(s.width);
+  // The end of each loop is a branch that is hard to guess, so short rows get only one.
+  const bool goes_in_fours = Packed && (Dots || last_entry >= kShortestRun * s.matrix.rows);
 
   const auto position = [&](int64_t at) -> int64_t {
     return Packed || !s.order ? at : s.order[at];
@@ -117,8 +119,7 @@ void sweep(const Sweep<Number>& job) {
       return at < row_end && (!Packed || indices.at<Column>(at) < s.tile.end);
     };
 
-    // Four at a time only where that saves work: each loop's end is a branch that is hard to guess.
-    if (Packed && (Dots || s.prefetches)) {
+    if (goes_in_fours) {
       for (; is_due(entry + 3); entry += 4) {
         if (s.prefetches && entry + kPackedAhead + 3 <= last_entry) {
           UNROLL for (int i = 0; i < 4; ++i) prefetch(entry + kPackedAhead + i);
