@@ -18,6 +18,7 @@ SWEEP, FEW_TOKENS, TILES, DENSE = "sweep", "few_tokens", "tiles", "dense"
 
 _MOST_SCATTERED = 32  # Up to here at least, a transposed sweep needs no transposed pattern.
 _MOST_FEW_TOKENS = 4
+_WORTH_ITS_CACHES = 1.25  # A sweep for gradients keeps 8 bytes an entry, so it has to gain.
 MOST_TILED_TERMS = 1 << 17  # The sums of the tiles are added one after the other.
 
 
@@ -46,17 +47,19 @@ def _on_cpu(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: 
         return DENSE if density >= least and tokens >= 64 else SWEEP
     table = costs.current()
     if dots:
-        steps = {SWEEP: [table.sweep_for_gradients], DENSE: [table.dense] * 2}
-    else:
-        turns = transpose and not (1 in extent and tokens <= _MOST_SCATTERED)
-        steps = {
-            SWEEP: [table.sweep_transposed if transpose else table.sweep],
-            DENSE: [table.dense],
-        }
-        if not sweeps.keeps_caches(pattern):
-            steps[SWEEP].append(table.transposing if turns else table.decoding)
-        if pattern.shape[not transpose] <= MOST_TILED_TERMS:
-            steps[TILES] = [table.tiles_transposed if transpose else table.tiles]
-        if 1 in extent:
-            steps[FEW_TOKENS] = [table.few_tokens]
+        sweep, dense = (
+            each.of(density, tokens) for each in (table.sweep_for_gradients, table.dense)
+        )
+        return SWEEP if _WORTH_ITS_CACHES * sweep < 2 * dense else DENSE
+    turns = transpose and not (1 in extent and tokens <= _MOST_SCATTERED)
+    steps = {
+        SWEEP: [table.sweep_transposed if transpose else table.sweep],
+        DENSE: [table.dense],
+    }
+    if not sweeps.keeps_caches(pattern):
+        steps[SWEEP].append(table.transposing if turns else table.decoding)
+    if pattern.shape[not transpose] <= MOST_TILED_TERMS:
+        steps[TILES] = [table.tiles_transposed if transpose else table.tiles]
+    if 1 in extent:
+        steps[FEW_TOKENS] = [table.few_tokens]
     return min(steps, key=lambda way: sum(cost.of(density, tokens) for cost in steps[way]))
