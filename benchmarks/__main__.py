@@ -31,6 +31,7 @@ from benchmarks.contest import Contest, compare, hold
 from benchmarks.measure import time_in_turns
 from sparsemod import _native
 from sparsemod.testing import _speed
+from sparsemod.testing._switch import using
 
 _CPU_ONLY = (
     "models libraries jobs layers bandwidth memory overhead distributed sharded fsdp".split()
@@ -91,6 +92,7 @@ def memory_figures() -> None:
     print(f"`W.T @ W`, 2,048 x 512 at 20%: a peak of {memory.gram_peak_bytes() / 1e6:.0f} MB\n")
 
 
+@using("default")
 def reductions(device: str) -> None:
     """``torch_sparse.matmul`` on our parameter, checked against it on a `SparseTensor`."""
     paths = systems.our_paths(device)

@@ -12,6 +12,7 @@ from torch import Tensor
 from benchmarks.measure import Timing, peak_bytes, time_in_turns, time_once
 from benchmarks.systems import PEERS, System, Unfit
 from benchmarks.workloads import Workload
+from sparsemod.testing._switch import using
 
 TOLERANCE = 2e-5  # Of the largest element of the answer.
 _OUT_OF_THE_RUNNING = 2.5  # A peer this much slower than the fastest is timed only briefly.
@@ -26,6 +27,7 @@ class Contest:
     absent: dict[str, str] = field(default_factory=dict)  # The reason, by system.
 
 
+@using("default")  # Our systems switch the backend, and what follows must not inherit that.
 def hold(
     workload: Workload, makers: Mapping[str, Callable[[Workload], System]], budget: float = 3.0
 ) -> Contest:

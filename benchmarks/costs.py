@@ -23,7 +23,7 @@ from sparsemod._pattern.core import new_transpose
 
 SIZE = 1536
 DENSITIES = (0.08, 0.2, 0.4, 0.7)
-BATCHES = (2, 4, 8, 16, 64, 256)
+BATCHES = (1, 2, 4, 8, 16, 64, 256)
 MOST_FEW_TOKENS = 16
 
 
@@ -36,6 +36,15 @@ def ways(matrix: Sparse, trained: Sparse, tokens: int) -> dict[str, Callable[[],
         kind = pattern, (x.dtype, x.dtype), extent, transpose, shape
         return partial(sweeps.prepared_on_bitmap(name, *kind), values, x)
 
+    if tokens == 1:
+        return {
+            "one_token": on_bitmap("few_tokens", False),
+            "matvec": partial(
+                sweeps.prepared_product(kept, x.dtype, extent, False, shape), values, x
+            ),
+            "decoding": partial(sweeps.columns_of_bitmap, pattern),
+            "transposing": partial(new_transpose, pattern),
+        }
     calls = {
         "dense": partial(dense.product, pattern, values, x, extent, False, shape),
         "tiles": on_bitmap("tiles", False),
@@ -46,16 +55,15 @@ def ways(matrix: Sparse, trained: Sparse, tokens: int) -> dict[str, Callable[[],
     }
     if tokens <= MOST_FEW_TOKENS:
         calls["few_tokens"] = on_bitmap("few_tokens", False)
-    if tokens in BATCHES[:2]:
-        calls["decoding"] = partial(sweeps.columns_of_bitmap, pattern)
-        calls["transposing"] = partial(new_transpose, pattern)
     return calls
 
 
-def fitted(samples: list[tuple[float, int, float]], terms: int) -> Cost:
-    """The first `terms` of a cost, with the least relative error."""
+def fitted(samples: list[tuple[float, int, float]]) -> Cost:
+    """The cost with the least relative error. Without several batches, it has two terms."""
     density, tokens, nanoseconds = np.array(samples).T
-    factors = np.stack([density**0, density, tokens, density * tokens], 1)[:, :terms]
+    factors = np.stack([density**0, density, tokens, density * tokens], 1)[
+        :, : 4 if tokens.max() > 1 else 2
+    ]
     solution, _ = nnls(factors / nanoseconds[:, None], np.ones(len(samples)))
     return Cost(*(float(f"{each:.2g}") for each in solution))
 
@@ -71,8 +79,7 @@ def main() -> None:
             samples[name].append((density, tokens, timing.seconds * 1e9 / SIZE**2))
     print(f"_{_native.build.upper()} = Costs(")
     for name, found in samples.items():
-        cost = fitted(found, 2 if name in ("decoding", "transposing") else 4)
-        print(f"    {name}=Cost{tuple(cost)},")
+        print(f"    {name}=Cost{tuple(fitted(found))},")
     print(")")
 
 

@@ -99,6 +99,17 @@ def test_memory_after_inference(density, most):
     assert W.values().nbytes + pattern_bytes(W) <= most * dense.nbytes
 
 
+@needs_native
+@pytest.mark.parametrize("density", [0.07, 0.2, 0.25])
+def test_one_token_keeps_columns_only_where_there_is_room(density):
+    dense = pruned((600, 1024), density)
+    W = SparseParameter(dense, requires_grad=False)
+    for tokens in ((), (1,), (1, 1), (50,)):
+        x, y = torch.randn(*tokens, 1024), torch.randn(*tokens, 600)
+        assert_close((F.linear(x, W), y @ W), (x @ dense.T, y @ dense), rtol=1e-4, atol=1e-4)
+    assert W.values().nbytes + pattern_bytes(W) <= 0.35 * dense.nbytes
+
+
 STACKS = {  # Bytes an entry, and what gives that encoding.
     "filters, bitmap": (0.4, (64, 40, 3, 3), 0.5),
     "filters, 16 bits": (2.6, (12, 6, 3, 2, 2), 0.3),

@@ -16,7 +16,7 @@ from torch._C import DispatchKey, _dispatch_keys
 
 from sparsemod import _native
 from sparsemod._kernels import native, portable, triton
-from sparsemod._kernels.choice import DENSE, FEW_TOKENS, SWEEP, TILES, way_for
+from sparsemod._kernels.choice import DENSE, FEW_TOKENS, SWEEP, TILES, is_worth_columns, way_for
 from sparsemod._kernels.extent import Extent, extent_of
 from sparsemod._kernels.long_rows import LONG, LongRows, long_rows
 from sparsemod._kernels.native import sweeps
@@ -118,8 +118,12 @@ def product(pattern: Pattern, values: Tensor, x: Tensor, dim: int, transpose: bo
         if not native.covers(pattern, x):
             result = triton.bitmaps.few_tokens(pattern, values, x, extent, transpose, shape)
             return _cast(result, x.dtype)
-        dtypes = values.dtype, x.dtype
-        multiply = sweeps.prepared_on_bitmap(way, pattern, dtypes, extent, transpose, shape)
+        if is_worth_columns(pattern, values, extent, transpose):
+            sweeps.keep_columns(pattern)
+            multiply = sweeps.prepared_product(pattern, x.dtype, extent, transpose, shape)
+        else:
+            dtypes = values.dtype, x.dtype
+            multiply = sweeps.prepared_on_bitmap(way, pattern, dtypes, extent, transpose, shape)
         return pattern.keep_prepared(kind, multiply)(values, x)
     backend = _backend(pattern, x, way, x)
     long = _long_rows(pattern, backend, x, extent, transpose)

@@ -11,7 +11,7 @@ from sparsemod._kernels.extent import Extent
 from sparsemod._kernels.native import sweeps
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.caches import is_warm_up
-from sparsemod._pattern.encodings import FEWEST_IN_BITMAP
+from sparsemod._pattern.encodings import FEWEST_IN_BITMAP, column_bytes
 
 #: The two in the middle read a bitmap as it is, and are the names of their native kernels.
 SWEEP, FEW_TOKENS, TILES, DENSE = "sweep", "few_tokens", "tiles", "dense"
@@ -19,6 +19,7 @@ SWEEP, FEW_TOKENS, TILES, DENSE = "sweep", "few_tokens", "tiles", "dense"
 _MOST_SCATTERED = 32  # Up to here at least, a transposed sweep needs no transposed pattern.
 _MOST_FEW_TOKENS = 4
 _WORTH_ITS_CACHES = 1.25  # A sweep for gradients keeps 8 bytes an entry, so it has to gain.
+_MOST_OF_DENSE = 0.35  # The share of the dense bytes that a matrix may take in order to be quicker.
 MOST_TILED_TERMS = 1 << 17  # The sums of the tiles are added one after the other.
 
 
@@ -29,6 +30,18 @@ def way_for(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: 
     if x.is_cpu and not triton.covers(pattern, x):
         return _on_cpu(pattern, x, extent, transpose, dots)
     return _on_accelerator(pattern, x, extent[0] * extent[1], dots)
+
+
+def is_worth_columns(pattern: Pattern, values: Tensor, extent: Extent, transpose: bool) -> bool:
+    """Whether one token should go by a bitmap's columns, which it then keeps, and not its bits.
+
+    Bits cost the same however few are set. Half precision expands quickly, and has no room.
+    """
+    if extent != (1, 1) or transpose or values.itemsize < 4:
+        return False
+    density, table = pattern.nnz / math.prod(pattern.shape), costs.current()
+    share = density + (density * column_bytes(pattern.shape[1]) + 1 / 8) / values.itemsize
+    return share <= _MOST_OF_DENSE and table.matvec.of(density, 1) < table.one_token.of(density, 1)
 
 
 def _on_accelerator(pattern: Pattern, x: Tensor, tokens: int, dots: bool) -> str:
@@ -47,10 +60,8 @@ def _on_cpu(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: 
         return DENSE if density >= least and tokens >= 64 else SWEEP
     table = costs.current()
     if dots:
-        sweep, dense = (
-            each.of(density, tokens) for each in (table.sweep_for_gradients, table.dense)
-        )
-        return SWEEP if _WORTH_ITS_CACHES * sweep < 2 * dense else DENSE
+        sweep = _WORTH_ITS_CACHES * table.sweep_for_gradients.of(density, tokens)
+        return SWEEP if sweep < 2 * table.dense.of(density, tokens) else DENSE
     turns = transpose and not (1 in extent and tokens <= _MOST_SCATTERED)
     steps = {
         SWEEP: [table.sweep_transposed if transpose else table.sweep],

@@ -114,7 +114,7 @@ def _quickest(weight: Pattern, windows: Windows, batch: Tensor, roles: Sequence[
     elif Y in roles:  # Without a bitmap, tiles are wider, and so fewer.
         share = windows.groups / (1 if matrix.is_bitmap else 4)
         times[unfolding] = share * table.tiles.of(density / share, tokens) + _IN_CACHE * unfolded
-    else:
-        times[unfolding] = per_entry + len(roles) * _IN_CACHE * unfolded
+    else:  # Panels are half as wide there, and folding both reads and writes.
+        times[unfolding] = per_entry + 2 * len(roles) * _IN_CACHE * unfolded
     times[patches] = per_entry + len(roles) * _IN_MEMORY * (unfolded + results)
     return min(times, key=times.__getitem__)

@@ -23,6 +23,8 @@ class Cost(NamedTuple):
 
 class Costs(NamedTuple):
     dense: Cost
+    one_token: Cost  # From a bitmap.
+    matvec: Cost  # The same from its columns.
     few_tokens: Cost
     tiles: Cost
     tiles_transposed: Cost
@@ -36,6 +38,8 @@ class Costs(NamedTuple):
 # On an AMD EPYC (Zen 3).
 _AVX2 = Costs(
     dense=Cost(0.38, 0.2, 0.012, 0.0029),
+    one_token=Cost(0.089, 0.049),
+    matvec=Cost(0.00072, 0.31),
     few_tokens=Cost(0.017, 0.0, 0.021, 0.0071),
     tiles=Cost(0.049, 0.65, 0.00026, 0.011),
     tiles_transposed=Cost(0.058, 0.57, 0.00024, 0.024),
@@ -46,9 +50,11 @@ _AVX2 = Costs(
     transposing=Cost(0.0, 6.8, 0, 0),
 )
 
-# On an Intel Xeon (Ice Lake). The two for tiles are cautious estimates from those of AVX2.
+# On an Intel Xeon (Ice Lake). Those for tiles and `matvec` are cautious estimates.
 _AVX512 = Costs(
     dense=Cost(0.45, 0, 0.009),
+    one_token=Cost(0.055),
+    matvec=Cost(0, 0.45),
     few_tokens=Cost(0.04, 0, 0.015),
     tiles=Cost(0.05, 0.5, 0.0006, 0.014),
     tiles_transposed=Cost(0.05, 0.5, 0.0002, 0.026),
@@ -59,11 +65,14 @@ _AVX512 = Costs(
     transposing=Cost(0, 6),
 )
 
-# Estimates. NEON's vectors are half as wide, and "generic" expands a bitmap lane by lane.
-_NEON = _AVX2._replace(few_tokens=Cost(*(2 * each for each in _AVX2.few_tokens)))
-_GENERIC = _AVX2._replace(few_tokens=Cost(*(6 * each for each in _AVX2.few_tokens)))
 
-_BY_BUILD = {"avx512": _AVX512, "neon": _NEON, "generic": _GENERIC}
+def _expanding_slower(factor: int) -> Costs:
+    ways = {name: getattr(_AVX2, name) for name in ("one_token", "few_tokens")}
+    return _AVX2._replace(**{name: Cost(*(factor * term for term in ways[name])) for name in ways})
+
+
+# Estimates: NEON's vectors are half as wide, and "generic" expands a bitmap lane by lane.
+_BY_BUILD = {"avx512": _AVX512, "neon": _expanding_slower(2), "generic": _expanding_slower(6)}
 
 
 def current() -> Costs:

@@ -92,19 +92,21 @@ def extremes(
 
 def keeps_caches(pattern: Pattern) -> bool:
     """A bitmap is chosen to save memory, so it keeps no other form until it is trained."""
-    rows = pattern.encoding
-    return rows is None or rows.column_bytes != BITMAP or "with_columns" in pattern._caches
+    return not pattern.is_bitmap or "is_trained" in pattern._caches
 
 
 def with_columns(pattern: Pattern, is_training: bool = False) -> Rows:
-    rows = pattern.rows()
-    if rows.column_bytes != BITMAP:
-        return rows
+    if not pattern.is_bitmap:
+        return pattern.rows()
     if is_training and not keeps_caches(pattern):
-        pattern.prepared.clear()  # With its columns at hand, other ways may be quicker.
-    if is_training or keeps_caches(pattern):
-        return pattern.cached("with_columns", lambda: columns_of_bitmap(pattern))
-    return columns_of_bitmap(pattern)
+        pattern.cached("is_trained", lambda: True)
+        pattern.prepared.clear()  # With caches, other ways may be quicker.
+    is_kept = keeps_caches(pattern) or "with_columns" in pattern._caches
+    return keep_columns(pattern) if is_kept else columns_of_bitmap(pattern)
+
+
+def keep_columns(pattern: Pattern) -> Rows:
+    return pattern.cached("with_columns", lambda: columns_of_bitmap(pattern))
 
 
 def columns_of_bitmap(pattern: Pattern) -> Rows:

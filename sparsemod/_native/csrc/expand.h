@@ -85,8 +85,9 @@ INLINE Vec expanded(const Stored* from, uint64_t mask) {
     return Vec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_bytes<__m128i>(from)), picks));
   }
   // AMD's processors take three times as long to permute straight from unaligned memory.
-  const auto packed = __m256(pinned(load(from)));
-  return Vec(_mm256_blendv_ps(_mm256_permutevar8x32_ps(packed, picks), __m256{}, __m256(picks)));
+  // A zero that GCC knows of would turn the blend into two instructions.
+  const auto packed = __m256(pinned(load(from))), zero = __m256(pinned(Vec{}));
+  return Vec(_mm256_blendv_ps(_mm256_permutevar8x32_ps(packed, picks), zero, __m256(picks)));
 #else
   const Vec packed = load(from);
   Vec v;
