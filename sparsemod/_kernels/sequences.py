@@ -116,9 +116,8 @@ class _Lstm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         steps, inputs, kept = ctx.steps, ctx.saved_tensors, vars(ctx).pop("kept", None)
-        if torch.is_grad_enabled() or not all(
-            derivatives.is_unobserved(each, each) for each in grads
-        ):
+        is_unobserved = all(map(derivatives.is_unobserved, grads, grads))
+        if torch.is_grad_enabled() or not is_unobserved:
             return None, None, *_by_operators(steps, inputs, grads)
         gates, cells, hiddens = kept or _forward(steps, inputs, keeps=True)[1]
         of_output, of_hidden, of_cell = _checked(steps, grads[0], 1, *grads[1:])
@@ -126,9 +125,8 @@ class _Lstm(torch.autograd.Function):
         for own in reversed(steps.through(gates, cells, of_output, of_gates)):
             _step("lstm_backward", count := own[0].shape[0], of_hidden, of_cell, *own)
             before = backends.product(steps.pattern, inputs[0], own[-1], -1, True)
-            of_hidden = (
-                before if count == steps.counts[0] else torch.cat([before, of_hidden[count:]])
-            )
+            is_whole = count == steps.counts[0]
+            of_hidden = before if is_whole else torch.cat([before, of_hidden[count:]])
         is_trained = ctx.needs_input_grad[2]
         of_values = backends.sampled(steps.pattern, of_gates, hiddens, -1) if is_trained else None
         return None, None, of_values, of_gates, of_hidden, of_cell

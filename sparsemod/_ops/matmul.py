@@ -110,9 +110,8 @@ def _again(sparse: Sparse, x: Tensor, dim: int, transpose: bool, widens: bool) -
     """
     if is_dynamo_compiling() or type(x) is not Tensor or not (pattern := sparse._pattern).prepared:
         return None
-    if (records := torch.is_grad_enabled()) and (
-        x.requires_grad or sparse._shared_values is not None
-    ):
+    records = torch.is_grad_enabled()
+    if records and (x.requires_grad or sparse._shared_values is not None):
         return None
     with DisableTorchFunctionSubclass():
         if (records and sparse.requires_grad) or not sparse.is_leaf:

@@ -101,10 +101,9 @@ def _is_fused(weights: _Weights, *operands: Tensor) -> bool:
     """Whether an LSTM's steps are for `sequences`."""
     if weights.projection is not None or not isinstance(weights.hidden, Sparse):
         return False
-    is_plain = sequences.covers(*operands) and not is_any_autocast()
-    return (
-        is_plain and weights.hidden._pattern.is_matrix and sequences.covers(weights.hidden.values())
-    )
+    if not sequences.covers(*operands) or is_any_autocast():
+        return False
+    return weights.hidden._pattern.is_matrix and sequences.covers(weights.hidden.values())
 
 
 def _fused(

@@ -49,12 +49,9 @@ def prepared(
     weight: Pattern, windows: Windows, batch: Tensor, roles: Sequence[int]
 ) -> Callable[[Operands], Operands]:
     """What gives `roles` from any operands of this kind. It does not refer to `weight`."""
-    matrix, counts, dtype = (
-        as_matrix(weight, windows.groups),
-        windows.counts(weight.shape),
-        batch.dtype,
-    )
-    wide, extent = torch.promote_types(dtype, torch.float32), (len(batch), math.prod(counts))
+    matrix, counts = as_matrix(weight, windows.groups), windows.counts(weight.shape)
+    dtype, extent = batch.dtype, (len(batch), math.prod(counts))
+    wide = torch.promote_types(dtype, torch.float32)
     if Y in roles:
         kernel = sweeps.bound("convolve", wide, matrix, matrix.rows(), None, extent)
     else:
@@ -84,12 +81,8 @@ def prepared(
         kernel(*[0 if each is None else each.data_ptr() for each in operands], *geometry)
         if like is batch_in(given):
             return wanted
-        layout = format_of(batch_in(given))
-        return {
-            role: result.to(
-                dtype, memory_format=layout if role != VALUES else torch.preserve_format
-            )
-            for role, result in wanted.items()
-        }
+        images = format_of(batch_in(given))
+        formats = {VALUES: torch.contiguous_format, X: images, Y: images}
+        return {role: each.to(dtype, memory_format=formats[role]) for role, each in wanted.items()}
 
     return run
