@@ -59,7 +59,7 @@ def require_wrapped(*arguments: Any) -> None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (module := _module_of(frame)).startswith(_LIBRARIES):
         name = frame.f_code.co_name
-        if (module, name) in _wrapped and is_graph(frame.f_locals.get("edge_index")):
+        if (module, name) in _wrapped and _would_misread(frame):
             raise unsupported(
                 name,
                 "of PyG would misread a sparse tensor, since this reference to it was stored "
@@ -67,6 +67,13 @@ def require_wrapped(*arguments: Any) -> None:
                 f"Import sparsemod first, or look `{name}` up in its module when you call it.",
             )
         frame = frame.f_back
+
+
+def _would_misread(frame: FrameType) -> bool:
+    """A function with a branch for native sparse tensors is right about a plain matrix."""
+    graph: Any = frame.f_locals.get("edge_index")
+    has_branch = "is_torch_sparse_tensor" in frame.f_code.co_names
+    return is_graph(graph) and not (has_branch and graph._source is None)
 
 
 def _before_indexing(tensor: Any, key: Any) -> None:

@@ -86,6 +86,8 @@ def in_every_form():
 def test_reference_from_before_the_wraps_refuses_a_graph_and_takes_a_list(name):
     earlier = getattr(utils, name).__wrapped__
     for graph in in_every_form():
+        if name in ("add_self_loops", "remove_self_loops") and graph._source is None:
+            continue  # The next test has their numbers.
         nodes = max(graph.shape)
         for known in ({}, {"num_nodes": nodes, "size": (nodes, nodes)}, {"training": False}):
             if name in ("dropout_adj", "add_random_edge") and "training" in known:
@@ -95,20 +97,31 @@ def test_reference_from_before_the_wraps_refuses_a_graph_and_takes_a_list(name):
     assert_close(call(name, SORTED, 7, earlier), call(name, SORTED, 7), equal_nan=True)
 
 
+@pytest.mark.parametrize("function", [utils.add_self_loops, utils.remove_self_loops, gcn_norm])
+def test_earlier_reference_with_a_sparse_branch_takes_a_plain_matrix(function):
+    square = ring().abs() + torch.eye(5)
+    for matrix in [square] if function is gcn_norm else [square, *MATRICES]:
+        actual, expected = (
+            function.__wrapped__(A)[0] for A in (Sparse(matrix), matrix.to_sparse())
+        )
+        assert_close(actual.to_dense(), expected.to_dense())
+
+
 def trim(function, graph):
     return function(graph, 1, [1, 1], [1, 1], [1])
 
 
 @pytest.mark.parametrize("backend", [None, pytest.param("eager", marks=pytest.mark.slow)])
 def test_earlier_references_to_functions_with_a_wrap_of_their_own(backend):
+    matrix, source = Sparse(ring()), Sparse.from_dense(ring())
     calls = [
-        lambda graph: trim(trim_adj.__wrapped__, graph),
-        lambda graph: gcn_norm.__wrapped__(graph),
-        lambda graph: gcn_norm.__wrapped__(graph, num_nodes=5, add_self_loops=False),
-        lambda graph: utils.contains_self_loops.__wrapped__(graph),
+        (lambda graph: trim(trim_adj.__wrapped__, graph), [matrix, source]),
+        (lambda graph: gcn_norm.__wrapped__(graph), [source]),
+        (lambda graph: gcn_norm.__wrapped__(graph, num_nodes=5, add_self_loops=False), [source]),
+        (lambda graph: utils.contains_self_loops.__wrapped__(graph), [matrix, source]),
     ]
-    for function in calls:
-        for graph in (Sparse(ring()), Sparse.from_dense(ring())):
+    for function, graphs in calls:
+        for graph in graphs:
             torch._dynamo.reset()
             # The compiler reports it as an error of its own. Both are a RuntimeError.
             with pytest.raises(RuntimeError, match="before `import sparsemod`"):
