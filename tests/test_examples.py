@@ -52,6 +52,7 @@ def test_ddp_resumes_where_it_stopped(tmp_path):
 
 
 @pytest.mark.rpc
+@pytest.mark.slow
 def test_parameter_server():
     output = run_python(EXAMPLES / "parameter_server.py")
     assert numbers_after("server's W:", output)[0] < 0.05
@@ -77,6 +78,7 @@ def test_gcn_on_a_file_like_that_of_cora(tmp_path):
 
 
 @needs_data
+@pytest.mark.slow
 def test_gcn_on_cora():
     output = run_python(EXAMPLES / "gcn.py", DATA / "cora.npz")
     assert numbers_after("10 seeds:", output)[0] >= 80.5
@@ -94,6 +96,7 @@ def test_prune_finetune():
     assert numbers_after("dense model:", output) == [sparse[1]]
 
 
+@pytest.mark.slow
 def test_rigl(tmp_path):
     output = run_python(EXAMPLES / "rigl.py", "--steps", 300, cwd=tmp_path)
     assert "identical on both ranks: True" in output

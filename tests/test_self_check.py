@@ -45,6 +45,7 @@ def test_speed_report():
     assert "differs" not in output
 
 
+@pytest.mark.slow
 def test_broken_kernel_and_missing_wrap_fail_it():
     output = run_python("-c", WITH_PRELUDE.format(BROKEN), CUDA_VISIBLE_DEVICES="")
     assert output.endswith("exit status 1\n")

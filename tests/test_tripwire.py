@@ -216,6 +216,7 @@ print("tripped")
 """
 
 
+@pytest.mark.slow
 def test_cpp_extension_that_calls_aten(tmp_path):
     path = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])  # For ninja.
     assert "tripped" in run_python("-c", EXTENSION, tmp_path, PATH=path)
