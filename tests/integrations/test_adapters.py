@@ -111,6 +111,7 @@ def test_every_method_opens_on_its_pruned_base_alone(dense, tmp_path, method):
 
 def test_patterns_in_the_config_keep_their_order(dense, tmp_path):
     """The first that matches a layer wins."""
+    pytest.importorskip("peft", "0.22")  # Earlier ones sort the patterns, on a dense base too.
     config = lora(alpha_pattern={"q_proj": 64, ".*_proj": 1})
     model = peft.get_peft_model(prune_(dense(), 0.5), config)
     model.save_pretrained(tmp_path / "adapter")
@@ -148,7 +149,7 @@ def test_what_is_uploaded_is_tied_to_its_base(dense, tmp_path, monkeypatch):
 
     monkeypatch.setattr(model, "_upload_modified_files", upload)
     monkeypatch.setattr(socket, "socket", None)
-    model.save_pretrained(tmp_path / "adapter", push_to_hub=True)
+    model.save_pretrained(str(tmp_path / "adapter"), push_to_hub=True)
     with pytest.raises(ValueError, match="trained on a pruned base"):
         peft.PeftModel.from_pretrained(dense(), tmp_path / "uploaded")
 
