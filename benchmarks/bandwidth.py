@@ -16,7 +16,9 @@ _BYTES = 200e6  # Far more than a cache holds.
 
 def _row(density: float, dtype: torch.dtype) -> list[str]:
     first, x = Sparse(pruned(_SIZE, _SIZE, density, dtype)), torch.randn(1, _SIZE, dtype=dtype)
-    each = first.values().nbytes + first.numel() // 8  # With the bitmap.
+    F.linear(x, first)
+    positions = first._pattern._caches.get("with_columns", first._pattern.rows())  # As it is read.
+    each = first.values().nbytes + positions.data.nbytes
     layers = [Sparse(first.to_dense()) for _ in range(round(_BYTES / each))]
     plain = torch.ones(len(layers) * each // 4)
     calls = {"token": lambda: [F.linear(x, W) for W in layers], "sum": plain.sum}
