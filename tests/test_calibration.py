@@ -440,6 +440,7 @@ def test_blocks_that_change_the_object_that_they_are_given():
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.torchscript
 def test_scripted_layers_are_in_evaluation_mode_too():
     plain, x = nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(), *mlp(1)), correlated(40, 16)
     model = copy.deepcopy(plain)
