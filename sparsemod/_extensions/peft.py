@@ -2,15 +2,17 @@
 
 PEFT has no field for what a base must be, and a process may open an adapter without us. So the
 config is saved inside another, whose `peft_type` is a notice that PEFT quotes when it refuses. We
-register that type, unpack the config, and check the base before the adapter's weights load.
+register that type, unpack the config, and check the base before the adapter's weights load, into a
+new adapter or into one that the model has.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -40,6 +42,7 @@ _NOTICE = "This adapter needs the pruned base that it was trained on, and `impor
 _ZEROS = "_sparsemod_zeros"
 # What tools read to find the base, so it stays outside.
 _OUTER = ("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version")
+_PLACE = ("subfolder", "revision", "cache_dir")
 
 
 def _sparse_bases(tuner: nn.Module) -> Iterator[str]:
@@ -115,6 +118,7 @@ def _register_unpacking() -> None:
 
 
 patch.after_import("peft", _register_unpacking)
+patch.after_import("peft", feature.install)  # A process that resumes may make no pattern at all.
 
 
 def _own_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -134,9 +138,26 @@ def _absent(model: nn.Module) -> Counter[str]:
     return +counts
 
 
-def check_base(model: nn.Module, config: Any) -> None:
-    """Raise unless `model` has the zeros of the base that `config` came from, sparse or not."""
-    needed = Counter(getattr(config, _ZEROS, {}))
+def zeros_for(config: Any) -> dict[str, int]:
+    return getattr(config, _ZEROS, {})
+
+
+def zeros_saved_with(weights: Any, options: Mapping[str, Any]) -> dict[str, int]:
+    """By the config in the folder or repository `weights`. Nothing is downloaded for it."""
+    from transformers.utils import cached_file
+
+    place = {name: options[name] for name in _PLACE if options.get(name)}
+    try:
+        file = cached_file(weights, "adapter_config.json", local_files_only=True, **place)
+        config = json.loads(Path(str(file)).read_bytes())
+    except (OSError, ValueError):  # Weights load without a config, too.
+        return {}
+    return config["zeros"] if config.get("peft_type") == _NOTICE else {}
+
+
+def check_base(model: nn.Module, zeros: Mapping[str, int]) -> None:
+    """Raise unless `model` has the `zeros` of an adapter's base, sparse or not."""
+    needed = Counter(zeros)
     lacking = needed - _absent(model)
     for shape, W in _own_weights(model):
         if lacking[shape] > 0 and type(W) is nn.Parameter and not W.is_meta:
@@ -150,12 +171,11 @@ def check_base(model: nn.Module, config: Any) -> None:
         )
 
 
-def has_tied_adapter(arguments: Sequence[Any]) -> bool:
-    configs = getattr(arguments[0], "peft_config", {})
-    return any(hasattr(each, _ZEROS) for each in configs.values())
+def _has_tied_adapter(arguments: Sequence[Any]) -> bool:
+    return any(map(zeros_for, getattr(arguments[0], "peft_config", {}).values()))
 
 
-@feature.wrap("peft.utils.save_and_load:set_peft_model_state_dict", has_tied_adapter)
+@feature.wrap("peft.utils.save_and_load:set_peft_model_state_dict", _has_tied_adapter)
 def check_before_loading(
     original: Callable[..., Any],
     model: Any,
@@ -165,5 +185,39 @@ def check_before_loading(
     **kwargs: Any,
 ) -> Any:
     """Lets such an adapter onto a base with as many zeros as its own had, sparse or densified."""
-    check_base(model, model.peft_config[adapter_name])
+    check_base(model, zeros_for(model.peft_config[adapter_name]))
     return original(model, peft_model_state_dict, adapter_name, *args, **kwargs)
+
+
+def _refills_adapter(arguments: Sequence[Any]) -> bool:
+    return arguments[2] in arguments[0].peft_config
+
+
+@feature.wrap("peft.peft_model:PeftModel.load_adapter", _refills_adapter)
+def check_before_refilling(
+    original: Callable[..., Any], model: Any, model_id: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Checks the base where PEFT reads no config: when weights go into an adapter that the model
+    has, as in `Trainer`'s resuming."""
+    if zeros := zeros_saved_with(model_id, kwargs):
+        check_base(model, zeros)
+    return original(model, model_id, *args, **kwargs)
+
+
+def _swaps_in_tied_adapter(arguments: Sequence[Any]) -> bool:
+    return bool(zeros_for(arguments[3]))
+
+
+@feature.wrap("peft.utils.hotswap:hotswap_adapter_from_state_dict", _swaps_in_tied_adapter)
+def check_before_swapping(
+    original: Callable[..., Any],
+    model: Any,
+    state_dict: Any,
+    adapter_name: str,
+    config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Checks the base of an adapter that is swapped in."""
+    check_base(model, zeros_for(config))
+    return original(model, state_dict, adapter_name, config, *args, **kwargs)

@@ -120,7 +120,7 @@ def _has_our_loader(arguments: Sequence[Any]) -> bool:
 
 
 def _is_our_load(arguments: Sequence[Any]) -> bool:
-    return _has_our_loader(arguments) or peft.has_tied_adapter(arguments)
+    return _has_our_loader(arguments) or bool(getattr(arguments[0], "peft_config", None))
 
 
 @opening.wrap("transformers.modeling_utils:convert_and_load_state_dict_in_model", _is_our_load)
@@ -130,8 +130,11 @@ def join_parts(
     """Joins the parts of each sparse weight, and has all load as if no quantizer were there. With
     one, most versions check no shapes, leave weights uncast, and so take values for a matrix.
     Checks the base of an adapter too, whose weights transformers loads without PEFT."""
-    if peft.has_tied_adapter([model]):
-        peft.check_base(model, [*model.peft_config.values()][-1])  # It has just been added.
+    if configs := [*getattr(model, "peft_config", {}).values()]:
+        folder = load_config.pretrained_model_name_or_path
+        saved = peft.zeros_saved_with(folder, load_config.download_kwargs or {}) if folder else {}
+        if zeros := saved or peft.zeros_for(configs[-1]):  # Unless swapped, it has just been added.
+            peft.check_base(model, zeros)
     if not _has_our_loader([load_config]):
         return original(model=model, state_dict=state_dict, load_config=load_config, **options)
     state, config = load_config.hf_quantizer.prepare(model, state_dict, load_config)

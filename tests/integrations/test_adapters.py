@@ -109,6 +109,46 @@ def test_every_method_opens_on_its_pruned_base_alone(dense, tmp_path, method):
         tuned(dense()).load_adapter(folder, "second")
 
 
+def resume(base, folder):
+    model = peft.get_peft_model(base, lora())
+    return model, lambda: model.load_adapter(folder.parent, "default", subfolder=folder.name)
+
+
+def hotswap(base, folder):
+    from peft.utils.hotswap import hotswap_adapter
+
+    model = peft.get_peft_model(base, lora())
+    return model, lambda: hotswap_adapter(model, str(folder), "default")
+
+
+def hotswap_in_transformers(base, folder):
+    base.add_adapter(lora())
+    return base, lambda: base.load_adapter(str(folder), "default", hotswap=True)
+
+
+@pytest.mark.parametrize("refill", [resume, hotswap, hotswap_in_transformers])
+def test_weights_that_go_into_an_existing_adapter_need_their_base(dense, tmp_path, refill):
+    tuned = peft.get_peft_model(prune_(dense(), 0.5), lora())
+    tuned.save_pretrained(tmp_path / "adapter")
+    model, load = refill(dense(), tmp_path / "adapter")
+    before = model(IDS).logits
+    with pytest.raises(ValueError, match="trained on a pruned base"):
+        load()
+    assert torch.equal(model(IDS).logits, before)
+    model, load = refill(prune_(dense(), 0.5), tmp_path / "adapter")
+    load()
+    assert_close(model(IDS).logits, tuned(IDS).logits)
+
+
+def test_weights_without_a_config_still_go_into_an_existing_adapter(dense, tmp_path):
+    tuned = peft.get_peft_model(dense(), lora())
+    tuned.save_pretrained(tmp_path / "adapter")
+    (tmp_path / "adapter" / "adapter_config.json").unlink()
+    model, load = resume(dense(), tmp_path / "adapter")
+    load()
+    assert_close(model(IDS).logits, tuned(IDS).logits)
+
+
 def test_patterns_in_the_config_keep_their_order(dense, tmp_path):
     """The first that matches a layer wins."""
     pytest.importorskip("peft", "0.22")  # Earlier ones sort the patterns, on a dense base too.
@@ -171,6 +211,12 @@ def test_a_new_process_refuses_the_dense_base_and_opens_the_pruned_one(
     code = f"""if True:
         import os, transformers, {imports}
         os.chdir({str(tmp_path)!r})
+        if "sparsemod" in vars():
+            base = transformers.AutoModelForCausalLM.from_pretrained("dense")
+            try:
+                peft.get_peft_model(base, peft.LoraConfig(r=2)).load_adapter("adapter", "default")
+            except ValueError as error:
+                print(error)
         for load in (transformers.PreTrainedModel.load_adapter, peft.PeftModel.from_pretrained):
             try:
                 load(transformers.AutoModelForCausalLM.from_pretrained("dense"), "adapter")
@@ -178,4 +224,4 @@ def test_a_new_process_refuses_the_dense_base_and_opens_the_pruned_one(
                 print(error)
         if "sparsemod" in vars():
             peft.AutoPeftModelForCausalLM.from_pretrained("adapter")"""
-    assert run_python("-c", code).count(message) == 2
+    assert run_python("-c", code).count(message) == 2 + ("sparsemod" in imports)

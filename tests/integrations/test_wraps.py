@@ -49,7 +49,7 @@ def test_wraps_are_few_and_have_reasons():
     wraps = [wrap for feature in patch.FEATURES for wrap in feature.wraps]
     of_pytorch = sum(len(FEATURES[name].wraps) for name in OF_PYTORCH)
     assert of_pytorch <= 58 + (torch.__version__ < "2.13")  # There, `inputs=` needs one too.
-    assert len(wraps) - of_pytorch <= 30
+    assert len(wraps) - of_pytorch <= 32
     assert all(wrap.wrapper.__doc__ for wrap in wraps)
 
 
