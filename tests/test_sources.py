@@ -423,6 +423,16 @@ def test_ones_that_are_cut_from_loaded_values_are_values(cut):
     assert not cut(module.A).has_value()
 
 
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_ones_that_are_cut_after_a_write_without_a_version_are_values(is_inference):
+    with torch.inference_mode(is_inference):
+        graph = bare()
+        values = graph.values() if is_inference else graph.data.values()
+        assert not graph[1:].has_value()
+        values[0] = 5
+        assert graph[1:].has_value() and graph.sample_adj(INDEX[:1], -1)[0].has_value()
+
+
 @pytest.mark.parametrize(
     "call",
     [

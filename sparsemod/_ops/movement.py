@@ -73,7 +73,14 @@ for _func in functions_named("detach"):
     implements_unary(_func)(_converting(_func, is_alias=True))
 for _func in (Tensor.to, Tensor.type, Tensor.type_as):
     HANDLERS[_func] = _converting(_func)
-HANDLERS[getter("data")] = _converting(lambda values: values.data, is_alias=True)
+_untracked = _converting(lambda values: values.data, is_alias=True)
+
+
+@implements(getter("data"))
+def data(input: Sparse) -> Sparse:
+    if input._source is not None and not torch.compiler.is_compiling():
+        input._has_silent_alias = True
+    return _untracked(input)  # type: ignore[no-any-return]
 
 
 def _filling(func: Any) -> Handler:

@@ -28,6 +28,7 @@ class _OfValues:
     _shared_values: Tensor | None = None  # What `storage.value()` gave, which may be made to train.
     _was_written = False  # Whether a graph without values was last seen with others than its ones.
     _seen_version: int | None = None  # The version counter of the values at that time.
+    _has_silent_alias = False  # Whether `data` was taken, whose writes that counter misses.
 
 
 class _OfObject:

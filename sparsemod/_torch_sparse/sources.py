@@ -88,13 +88,15 @@ def inherit(result: T, graph: Any, *, has_value: bool = False, is_copy: bool = F
 
 
 def _may_have_been_written(graph: Any) -> bool:
-    """Told without reading the values each time, since a sample costs only what it draws."""
+    """Told by the version counter if that sees the writes: a sample costs only what it draws."""
     if torch.compiler.is_compiling() or is_capturing(graph._pattern.device):
         return False
     values = _readable(graph._unchecked_values())
-    if values is not None and not values.is_inference() and values._version != graph._seen_version:
-        lacks_values(graph)
-        graph._seen_version = values._version
+    if values is not None:
+        version = None if values.is_inference() or graph._has_silent_alias else values._version
+        if version is None or version != graph._seen_version:
+            lacks_values(graph)
+            graph._seen_version = version
     return graph._was_written  # type: ignore[no-any-return]
 
 
