@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH := 2.13.0
 TRITON := 3.7.1
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 BIN := .venv/bin
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sparsemod
 WHEELS = $(CACHE)/wheels/torch-$(TORCH)-cp$(shell $(BIN)/python -c "import sys; print(*sys.version_info[:2], sep='')")
@@ -72,6 +73,11 @@ wheel-%:
 	$(BIN)/python -m pip install --quiet torch==$(TORCH) wheel
 	touch $@
 
-.venv/.with-%: .venv/.torch $(SOURCES)
-	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[$($*_EXTRAS)]"
+.venv/.built: .venv/.torch $(SOURCES)
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable .
+	touch $@
+
+# By name, pip takes the extras of what is installed. By path, it would compile the kernels again.
+.venv/.with-%: .venv/.built
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) "sparsemod[$($*_EXTRAS)]==$(VERSION)"
 	touch $@

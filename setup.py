@@ -4,6 +4,7 @@ They are plain C++ libraries, free of Python's and PyTorch's headers, one per in
 one fails to build, the install goes on without it.
 """
 
+import copy
 import platform
 import sys
 from pathlib import Path
@@ -36,18 +37,19 @@ if MACHINE in ("x86_64", "amd64"):
 
 
 class BuildEachApart(build_ext):
-    """The builds share their sources, so each needs its own folder for object files."""
+    """The builds run side by side on the same sources, so each has its own folder for objects."""
+
+    def initialize_options(self):
+        super().initialize_options()
+        self.parallel = len(BUILDS)
 
     def get_ext_filename(self, name):
         return str(Path(*name.split("."))) + ".so"  # Without the tag of one interpreter.
 
     def build_extension(self, extension):
-        shared = self.build_temp
-        self.build_temp = str(Path(shared, extension.name))
-        try:
-            super().build_extension(extension)
-        finally:
-            self.build_temp = shared
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
 
 
 class ForAnyPython(bdist_wheel):
