@@ -7,6 +7,7 @@ An absent entry becomes a zero there, so whatever it multiplies must be finite, 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -174,11 +175,27 @@ def _spread_panels(pattern: Pattern, values: Tensor, x: Tensor) -> Iterator[tupl
         yield rows, panel
 
 
-def _spread(pattern: Pattern, values: Tensor, rows: slice, panel: Tensor) -> None:
+class _Exchanger(Protocol):
+    """Kernels that move values between a bitmap and a panel."""
+
+    def to_dense_rows(
+        self, pattern: Pattern, values: Tensor, rows: slice, panel: Tensor
+    ) -> None: ...
+
+    def from_dense_rows(
+        self, pattern: Pattern, values: Tensor, rows: slice, panel: Tensor
+    ) -> None: ...
+
+
+def _exchanger(pattern: Pattern, panel: Tensor) -> _Exchanger | None:
     if sweeps.covers_bitmap(pattern, panel):
-        return sweeps.to_dense_rows(pattern, values, rows, panel)
-    if mends(pattern, panel):
-        return triton.bitmaps.to_dense_rows(pattern, values, rows, panel)
+        return sweeps
+    return triton.bitmaps if mends(pattern, panel) else None
+
+
+def _spread(pattern: Pattern, values: Tensor, rows: slice, panel: Tensor) -> None:
+    if kernels := _exchanger(pattern, panel):
+        return kernels.to_dense_rows(pattern, values, rows, panel)
     values = values[_entries(pattern, rows)].to(panel.dtype)
     if pattern.is_bitmap and not panel.is_cpu:  # Far fewer steps than finding the places.
         bits = 1 << torch.arange(8, dtype=torch.uint8, device=panel.device)
@@ -189,10 +206,8 @@ def _spread(pattern: Pattern, values: Tensor, rows: slice, panel: Tensor) -> Non
 
 
 def _collect(pattern: Pattern, values: Tensor, rows: slice, panel: Tensor) -> None:
-    if sweeps.covers_bitmap(pattern, panel):
-        return sweeps.from_dense_rows(pattern, values, rows, panel)
-    if mends(pattern, panel):
-        return triton.bitmaps.from_dense_rows(pattern, values, rows, panel)
+    if kernels := _exchanger(pattern, panel):
+        return kernels.from_dense_rows(pattern, values, rows, panel)
     values[_entries(pattern, rows)] = panel.view(-1).index_select(0, _places(pattern, rows))
 
 
