@@ -9,8 +9,8 @@ INTRODUCTION = """\
 
 Importing sparsemod replaces nothing in PyTorch. It defines its operators, lets `torch.load` call
 its `rebuild`, and registers a module hook that notes each DDP wrapper. Through `wrapt`, it waits
-for transformers, PyG, PEFT and Accelerate, and wraps the last three at once. All else goes in when a
-process makes its first sparse tensor, or later, when the feature is imported.
+for transformers, PyG, PEFT and Accelerate, and wraps the last three at once. All else goes in
+when a process makes its first sparse tensor, or later, when the feature is imported.
 
 A wrap passes dense calls straight to the original, one frame deeper. If a version lacks a name
 below, the feature refuses sparse tensors and still serves dense ones.

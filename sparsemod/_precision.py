@@ -43,7 +43,15 @@ def gathered(source: Tensor, index: Any) -> Tensor:
 def summed(values: Tensor, index: Tensor, count: int) -> Tensor:
     """The `count` sums of the `values` that have each `index`."""
     wide = accumulable(values)
-    return wide.new_zeros(count, *wide.shape[1:]).index_add(0, index, wide).to(values.dtype)
+    return add_at_(wide.new_zeros(count, *wide.shape[1:]), index, wide).to(values.dtype)
+
+
+def add_at_(sums: Tensor, index: Tensor, terms: Tensor) -> Tensor:
+    """``index_add_`` along the rows. On MPS, that of PyTorch 2.8 drops imaginary parts."""
+    if sums.is_complex() and not sums.is_cpu:
+        torch.view_as_real(sums).index_add_(0, index, torch.view_as_real(terms.resolve_conj()))
+        return sums
+    return sums.index_add_(0, index, terms)
 
 
 def is_any_autocast() -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from sparsemod._errors import unsupported
 from sparsemod._kernels import derivatives
 from sparsemod._kernels.windows import Windows, X, Y
-from sparsemod._ops.operands import parts_on, unrounded
+from sparsemod._ops.operands import parts_on, sums_bias_unrounded, unrounded
 from sparsemod._pattern import Pattern
 from sparsemod._precision import in_one_dtype
 from sparsemod._tensor import Sparse
@@ -177,7 +177,8 @@ def _result(
         )
     if bias is not None:
         bias, _ = in_one_dtype(name, bias, batch)
-        values, batch = unrounded(values), unrounded(batch)  # The bias is a term of the sum.
+        if sums_bias_unrounded(batch):
+            values, batch = unrounded(values), unrounded(batch)
     if values.is_meta:
         result = (values.sum() * batch.sum()).expand(shape).clone()
     else:

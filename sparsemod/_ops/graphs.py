@@ -22,6 +22,7 @@ from sparsemod._ops.indexing import getitem
 from sparsemod._ops.operands import colocate, wrap_dim
 from sparsemod._ops.read_only import VIEWS, mark_read_only
 from sparsemod._pattern.axes import with_vectors
+from sparsemod._pattern.indices import index_dtype
 from sparsemod._precision import gathered, summed, widened
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import functions_named, implements, writes
@@ -361,7 +362,8 @@ def reduction(graph: Sparse, dim: int | None, reduce: str) -> Tensor:
         return _extremes(values, lines, count, f"a{reduce}")
     total = summed(widened(values), lines, count)
     if reduce == "mean":
-        sizes = summed(torch.ones_like(lines), lines, count).clamp(min=1)
+        ones = torch.ones_like(lines, dtype=index_dtype(len(lines)))
+        sizes = summed(ones, lines, count).clamp(min=1)
         is_exact = not (values.is_floating_point() or values.is_complex())
         rounding = ("floor", "trunc")[dim] if is_exact else None  # As torch_scatter has it.
         total = total.div(sizes.view(-1, *[1] * (values.dim() - 1)), rounding_mode=rounding)
@@ -375,9 +377,10 @@ def _extremes(values: Tensor, lines: Tensor, count: int, reduce: str) -> Tensor:
     best = plain.new_zeros(count, *values.shape[1:])
     best.scatter_reduce_(0, lines, plain, reduce, include_self=False)
     reaches = (plain == best.gather(0, lines)) | plain.isnan()
-    entries = torch.arange(nnz, device=values.device).view(column).where(reaches, nnz)
-    first = torch.full_like(best, nnz, dtype=torch.int64).scatter_reduce_(0, lines, entries, "amin")
-    return torch.cat([values, values.new_zeros(1, *values.shape[1:])]).gather(0, first)
+    dtype = index_dtype(nnz)  # MPS cannot scatter the least of int64.
+    entries = torch.arange(nnz, dtype=dtype, device=values.device).view(column).where(reaches, nnz)
+    first = torch.full_like(best, nnz, dtype=dtype).scatter_reduce_(0, lines, entries, "amin")
+    return torch.cat([values, values.new_zeros(1, *values.shape[1:])]).gather(0, first.long())
 
 
 def _cut(graph: Any, dim: int, item: Any) -> Any:

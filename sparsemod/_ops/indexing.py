@@ -33,6 +33,7 @@ from sparsemod._ops.operands import (
 from sparsemod._ops.read_only import check_writable, mark_read_only
 from sparsemod._pattern import Pattern, axes, derived, formats
 from sparsemod._pattern.axes import without_dense_dims
+from sparsemod._pattern.caches import refuse_capture
 from sparsemod._pattern.derived import coalesce, resized
 from sparsemod._pattern.indices import join
 from sparsemod._precision import gathered
@@ -89,6 +90,7 @@ def _rows(values: Tensor, pattern: Pattern, index: Tensor) -> formats.Parts:
 def in_range(index: Tensor, pattern: Pattern, dim: int, negative: bool = True) -> Tensor:
     if not is_plain(index) or index.dtype not in (torch.int32, torch.int64):
         raise IndexError(f"An index must hold int32, int64 or bool, but got {index.dtype}.")
+    refuse_capture(pattern.device)
     size, index = pattern.shape[dim], index.to(pattern.device, torch.int64)
     if not index.dim() and 0 <= int(index) < size:  # As quick as can be, for `W[expert]`.
         return index

@@ -26,6 +26,7 @@ from sparsemod._ops.operands import (
     matrix_parts,
     parts_on,
     shape_of,
+    sums_bias_unrounded,
     unrounded,
 )
 from sparsemod._pattern import axes
@@ -284,7 +285,8 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: An
     _require_dims("addmm", mat1, mat2, (2, 2))
     if beta == alpha == 1 and is_plain(input) and is_plain(mat1) and isinstance(mat2, Sparse):
         if mat2._pattern.is_matrix and input.shape == mat2._pattern.shape[1:]:  # A layer's bias.
-            product = _with_dense("addmm", mat2, mat1, -1, True, is_unrounded=True)
+            is_unrounded = sums_bias_unrounded(mat1)
+            product = _with_dense("addmm", mat2, mat1, -1, True, is_unrounded=is_unrounded)
             return _with_bias("addmm", product, input, mat1)
     return _scaled_sum("addmm", input, mat1, mat2, beta, alpha)
 
@@ -309,7 +311,7 @@ def baddbmm(
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(bias, Sparse):
         raise unsupported("linear", "takes no sparse bias", "Pass `bias.to_dense()`.")
-    is_unrounded = bias is not None
+    is_unrounded = bias is not None and sums_bias_unrounded(input)
     if is_plain(input) and isinstance(weight, Sparse) and weight._pattern.is_matrix:
         result = _with_dense("linear", weight, input, -1, False, is_unrounded=is_unrounded)
     else:

@@ -272,6 +272,12 @@ def _result_dtype(
             return None
 
 
+def sums_bias_unrounded(x: Tensor) -> bool:
+    """Whether a layer's product is `unrounded`. In float32, a GPU would lose its tensor cores, so
+    there the bias is added to the rounded product, as dense layers do on strided inputs."""
+    return x.is_cpu
+
+
 def unrounded(factor: Tensor) -> Tensor:
     """A dense factor for a product that is added to: in half precision, it would round first."""
     return derivatives.converted(factor, torch.float32) if factor.dtype in HALF_DTYPES else factor

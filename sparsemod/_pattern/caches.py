@@ -23,6 +23,8 @@ T = TypeVar("T")
 _MOST_DERIVED = _MOST_PREPARED = 16
 # In ``A = A + B``, each pattern would otherwise hold the next, for as long as the first lives.
 _DEEPEST = 3
+# A capture cannot derive a pattern, so its warm-up keeps so many times more of them.
+_ROOM_FOR_WARM_UP = 8
 _MISSING: Any = object()
 
 
@@ -67,8 +69,18 @@ def refuse_capture(device: torch.device) -> None:
     if is_capturing(device):
         raise RuntimeError(
             "A sparse tensor has to check or index its pattern here, which cannot be done while a "
-            "CUDA graph is being captured. Run the same step once before, on a side stream."
+            "CUDA graph is being captured. Run the same step once before, on a side stream. If "
+            "that has been done, it works on new positions in each call, as `F.embedding`, "
+            "`torch.cat` and sparse times sparse do, and has to stay outside the graph."
         )
+
+
+def graph_under_capture(device: torch.device) -> object:
+    """Where PyTorch cannot say which graph that is, an object that never dies stands for it."""
+    if device.type == "cuda":
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return torch.cuda.CUDAGraph.get_currently_capturing_graph()
+    return torch.cuda.CUDAGraph
 
 
 lock = threading.RLock()
@@ -142,17 +154,18 @@ class Caches:
         with lock:
             is_kept = key in self._caches and key not in self._derived
             if is_kept or is_capturing(self.device):
-                self._derived.pop(
-                    key, None
-                )  # A CUDA graph goes on reading it, so it stays for good.
+                # A CUDA graph goes on reading it, so it stays for good.
+                self._derived.pop(key, None)
                 return self.cached(key, build)
-            if self._depth >= _DEEPEST:
+            room = _ROOM_FOR_WARM_UP if is_warm_up(self.device) else 1
+            if self._depth >= room * _DEEPEST:
                 with lasting():
                     return build()
             result: Any = self.cached(key, build)
             result[0]._depth = self._depth + 1
             self._derived.pop(key, None)
-            while len(self._derived) >= _MOST_DERIVED or sum(self._derived.values()) > 2 * self.nnz:
+            count, entries = room * _MOST_DERIVED, room * 2 * self.nnz
+            while len(self._derived) >= count or sum(self._derived.values()) > entries:
                 oldest = next(iter(self._derived))
                 del self._derived[oldest], self._caches[oldest]
                 self._fences.pop(oldest, None)

@@ -19,6 +19,7 @@ from sparsemod._pattern.caches import (
     Caches,
     Fence,
     has_streams,
+    is_capturing,
     lasting,
     lock,
     refuse_capture,
@@ -326,6 +327,8 @@ class Pattern(Caches):
         """The pattern of the transpose, and the `order` that makes ``values[order]`` its values."""
         origin = self._caches.get("transpose_of", lambda: None)()
         if origin is not None:
+            if is_capturing(self.device):  # The graph may outlive the origin, and reads these.
+                self._captured = origin.tensors()
             return origin, self.cached("order_back", lambda: _inverse(origin.transposed()[1]))
 
         def build() -> tuple[Pattern, Tensor]:

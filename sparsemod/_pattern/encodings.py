@@ -143,7 +143,7 @@ def decode(rows: Rows, shape: Sequence[int], nnz: int, dims: Sequence[int]) -> T
     """New int32 indices, with a row for each of `dims`: a single dimension, or all of them."""
     if len(shape) > 2:
         indices = from_matrix(decode(rows, matrix_shape(shape), nnz, (0, 1)), shape)
-        return indices if len(dims) > 1 else indices[list(dims)]
+        return indices if len(dims) > 1 else indices.narrow(0, dims[0], 1).clone()
     if _native.library is None or not (nnz and rows.data.is_cpu):
         return _portable_indices(rows, nnz, dims)
     indices = new_indices(len(dims), nnz)

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsemod._pattern.caches import refuse_capture
+
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 MOST_DIMS = 64  # PyTorch's kernels take no more.
 
@@ -129,6 +131,7 @@ def sort_keys(indices: Tensor, shape: Sequence[int]) -> Tensor:
 
 def is_ordered(keys: Tensor) -> bool:
     """Whether the entries with these keys are sorted and free of duplicates."""
+    refuse_capture(keys.device)
     return len(keys) < 2 or bool(keys.diff().amin() > 0)
 
 

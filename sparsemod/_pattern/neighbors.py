@@ -18,7 +18,7 @@ from sparsemod import _native
 from sparsemod._pattern.axes import without_vectors
 from sparsemod._pattern.core import Pattern, compact, from_rows
 from sparsemod._pattern.encodings import Rows, column_bytes
-from sparsemod._pattern.indices import INT32_MAX, equal_runs, runs
+from sparsemod._pattern.indices import INT32_MAX, equal_runs, index_dtype, runs
 
 ALL = -1
 _MOST_DRAWN = 1 << 48
@@ -196,8 +196,9 @@ def _renumbered(known: Tensor, found: Tensor) -> tuple[Tensor, Tensor]:
     """The place of each of `found` in a list of `known` and then the new ones, and that list."""
     both = torch.cat([known.flip(0), found])
     distinct, groups = both.unique(return_inverse=True)
-    at = torch.arange(len(both), device=both.device)
-    first = torch.full_like(distinct, len(both)).scatter_reduce_(0, groups, at, "amin")[groups]
+    # MPS cannot scatter the least of int64.
+    at = torch.arange(len(both), dtype=index_dtype(len(both)), device=both.device)
+    first = at.new_full(distinct.shape, len(both)).scatter_reduce_(0, groups, at, "amin")[groups]
     is_new = (first == at)[len(known) :]
     places = torch.cat([at[: len(known)].flip(0), is_new.cumsum(0) + (len(known) - 1)])
     return places[first[len(known) :]], torch.cat([known, found[is_new]])

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsemod import _native
-from sparsemod._pattern.caches import lasting
+from sparsemod._pattern.caches import lasting, refuse_capture
 from sparsemod._pattern.core import Pattern, compact, counts_cheaply, from_rows
 from sparsemod._pattern.encodings import Rows, column_bytes, new_columns
 from sparsemod._pattern.indices import INT32_MAX, equal_runs, index_dtype, runs, sort_keys
@@ -63,6 +63,7 @@ def memory_bytes(device: torch.device) -> int:
 
 def matching_pairs(a: Pattern, b: Pattern) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """The pairs of entries to multiply and their positions, by row of `a`, a chunk at a time."""
+    refuse_capture(a.device)
     (rows, inner), (other_inner, columns) = a.coordinates(), b.coordinates()
     starts, counts = equal_runs(inner, other_inner)
     step = CHUNK_PAIRS * (1 if rows.is_cpu else _ACCELERATOR_CHUNKS)

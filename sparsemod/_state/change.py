@@ -91,11 +91,24 @@ def check_can_adopt(tensor: Sparse, pattern: Pattern) -> None:
             f"{change} while an optimizer steps it inside the backward pass: that optimizer could "
             "not follow. Load or rewire before applying it."
         )
+    _check_no_graph_reads(tensor)
     is_resize = pattern.values_shape != tensor._pattern.values_shape
     if _objection(tensor, is_resize):
         gc.collect()  # An observer that was dropped may linger in a reference cycle.
         if objection := _objection(tensor, is_resize):
             raise PatternMismatchError(f"{change} with {pattern.nnz} entries {objection}")
+
+
+def _check_no_graph_reads(tensor: Sparse) -> None:
+    if tensor._cuda_graphs:
+        gc.collect()
+    if tensor._cuda_graphs:
+        raise PatternMismatchError(
+            f"A sparse tensor of {tensor._pattern.describe()} cannot take another pattern, since a "
+            "CUDA graph was captured with it, and would go on to read freed memory. Delete that "
+            "graph first, and capture again afterwards. Older versions of PyTorch do not show when "
+            "a graph is gone: there, change a `copy.deepcopy` of the model."
+        )
 
 
 def _objection(tensor: Sparse, is_resize: bool) -> str | None:
@@ -146,6 +159,8 @@ def become(old: Tensor, new: Tensor, also: Assignments = tuple) -> None:
     One of them is dense, and the other sparse. Hooks stay, and so does the gradient at the entries.
     The object `new` gets what `old` was, and is to be dropped.
     """
+    if isinstance(old, Sparse):
+        _check_no_graph_reads(old)
     # PyTorch's objection to weak references, such as autocast's, has to come now and not halfway.
     torch.clear_autocast_cache()
     torch._C._swap_tensor_impl(old, old)  # type: ignore[attr-defined]

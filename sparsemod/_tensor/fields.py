@@ -29,6 +29,7 @@ class _OfValues:
     _was_written = False  # Whether a graph without values was last seen with others than its ones.
     _seen_version: int | None = None  # The version counter of the values at that time.
     _has_silent_alias = False  # Whether `data` was taken, whose writes that counter misses.
+    _cuda_graphs: WeakSet[Any] | None = None  # Those that were captured with these addresses.
 
 
 class _OfObject:

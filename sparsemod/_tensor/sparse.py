@@ -15,7 +15,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar
-from weakref import ref
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ from torch.compiler import is_dynamo_compiling
 from sparsemod._errors import refuse_recording, refuse_stale_gradient, unsupported
 from sparsemod._pattern import Pattern, formats
 from sparsemod._pattern.axes import with_vectors
+from sparsemod._pattern.caches import graph_under_capture, is_capturing
 from sparsemod._pattern.core import exported
 from sparsemod._pattern.diagonals import traceable_row_pointers
 from sparsemod._pattern.indices import check_coordinates
@@ -216,6 +217,8 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Samplers, Constructors, T
             raise refuse_recording("torch.jit.trace")
         with _DisableTorchDispatch():
             values = Tensor.as_subclass(self, Tensor)
+        if not values.is_cpu and is_capturing(device := self._pattern.device):
+            self._cuda_graphs = WeakSet([*(self._cuda_graphs or ()), graph_under_capture(device)])
         if (node := values.grad_fn) is None:
             # Autograd turns forward mode off around the `forward` of a custom function, and tells
             # Python in no other way that this may be the input of one.

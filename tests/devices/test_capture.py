@@ -1,5 +1,7 @@
 """After a warm-up, a step waits for the device nowhere, so a CUDA graph can record it."""
 
+import contextlib
+import copy
 import weakref
 from unittest import mock
 
@@ -9,7 +11,7 @@ import torch.nn.functional as F
 from torch.profiler import profile
 from torch.testing import assert_close
 
-from sparsemod import Sparse, _kernels, testing
+from sparsemod import PatternMismatchError, Sparse, _kernels, densify, prune_, testing
 from sparsemod._pattern import caches
 from tests.helpers import ring, scattered
 
@@ -27,6 +29,10 @@ STEPS = {
     "mean": lambda W, x: _kernels.reduce_matmul(W._pattern, W.values(), x, "mean"),
     "max": lambda W, x: _kernels.reduce_matmul(W._pattern, W.values(), x, "max"),
     "convolution": lambda W, x: F.conv2d(x.view(3, 48, 16, 16), W.reshape(192, 48, 2, 2)),
+    "filters": lambda W, x: (W.reshape(192, 48, 2, 2) * x[0].view(-1, 1, 1, 1)).sum((1, 2, 3)),
+    "many slices": lambda W, x: sum(each @ x for each in W.chunk(24)),
+    "large unions": lambda W, x: (W + W.T) @ x + W.fill_diag(1.0) @ x + W.triu() @ x,
+    "long chain": lambda W, x: (W + W.T).fill_diag(1.0)[:100, :100] @ x[:100],
     "slice": lambda W, x: W[3:90] @ x,
     "diagonal": lambda W, x: W.fill_diag(1.0) @ x,
     "union": lambda W, x: (W + W.T) @ x,
@@ -112,6 +118,62 @@ def test_derived_pattern_that_a_graph_reads_is_never_dropped(device):
     W[3:90]
     with mock.patch.dict(caches.CAPTURING, {device.type: lambda: True}):
         read = weakref.ref(W[3:90]._pattern)
-    for start in range(40):
+    for start in range(150):
         W[start:]
     assert W[3:90]._pattern is read()
+
+
+@contextlib.contextmanager
+def capture(device):
+    if device.type != "cuda":
+        with mock.patch.dict(caches.CAPTURING, sim=lambda: True):
+            yield None
+    else:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            yield graph
+
+
+@pytest.mark.parametrize("change", ["load", "prune", "densify"])
+def test_weight_that_a_graph_reads_keeps_its_pattern(device, change):
+    model, other = (prune_(torch.nn.Linear(20, 20), 0.5).to(device) for _ in range(2))
+    apply = {
+        "load": lambda model: model.load_state_dict(other.state_dict()),
+        "prune": lambda model: prune_(model, 0.7),
+        "densify": densify,
+    }[change]
+    x = torch.randn(3, 20, device=device)
+    model(x)
+    expected = model.weight.detach().to_dense()
+    with torch.no_grad(), capture(device) as graph:
+        model(x)
+    with pytest.raises((PatternMismatchError, RuntimeError), match="Delete that graph"):
+        apply(model)
+    model.load_state_dict(model.state_dict())
+    assert torch.equal(model.weight.to_dense(), expected)
+    apply(copy.deepcopy(model))
+    if graph is not None and hasattr(graph, "get_currently_capturing_graph"):
+        del graph
+        apply(model)
+
+
+def test_transpose_keeps_what_a_graph_reads_of_its_origin(device):
+    A = Sparse(MATRICES["columns"]()).to(device)
+    T, read = A.t(), weakref.ref(A._pattern.row_pointers())
+    T._pattern.transposed()
+    with mock.patch.dict(caches.CAPTURING, {device.type: lambda: True}):
+        T._pattern.transposed()
+    del A
+    assert read() is not None
+
+
+@pytest.mark.parametrize(
+    "step", [lambda W, ids: F.embedding(ids, W), lambda W, _: torch.cat([W, W]), lambda W, _: W @ W]
+)
+def test_step_that_has_to_wait_for_the_device_says_so(device, step):
+    W, ids = Sparse(ring()).to(device), torch.arange(3, device=device)
+    step(W, ids)
+    with (
+        mock.patch.dict(caches.CAPTURING, {device.type: lambda: True}),
+        pytest.raises(RuntimeError, match="outside the graph"),
+    ):
+        step(W, ids)

@@ -52,14 +52,23 @@ def test_model_that_is_pruned_there_is_compact(device):
     assert pattern_bytes(layer.weight) < 0.15 * 256 * 256 * 2
 
 
-def test_dense_route_multiplies_in_half_precision(device, route):
-    W = Sparse(scattered(130, 150, 0.5, dtype=torch.bfloat16)).to(device)
-    x = torch.randn(70, 150).to(W.values())
-    F.linear(x, W)
-    calls = calls_with_dtypes(lambda: F.linear(x, W))
-    assert {tuple(dtypes[:3]) for name, dtypes in calls if name == "aten::addmm_"} == {
-        ("c10::BFloat16",) * 3
-    }
+LAYERS = {
+    "plain": lambda x, W, bias: F.linear(x, W),
+    "linear": F.linear,
+    "addmm": lambda x, W, bias: torch.addmm(bias, x, W),
+    "convolution": lambda x, W, bias: F.conv1d(x.T, W.reshape(150, 150, 1), bias),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+def test_dense_route_multiplies_in_half_precision(device, route, layer):
+    dense = scattered(150, 150, 0.5, dtype=torch.bfloat16)
+    W, x, bias = Sparse(dense).to(device), *(torch.randn(s).to(dense) for s in ((70, 150), 150))
+    expected, x, bias = layer(x.float(), dense.float(), bias.float()), x.to(device), bias.to(device)
+    assert_close(layer(x, W, bias).cpu(), expected.to(dense), rtol=0.016, atol=0.03)
+    calls = calls_with_dtypes(lambda: layer(x, W, bias))
+    products = [dtypes for name, dtypes in calls if name in ("aten::addmm_", "aten::convolution")]
+    assert {dtype for dtypes in products for dtype in dtypes[:2]} == {"c10::BFloat16"}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])

@@ -5,7 +5,7 @@ import torch
 
 from sparsemod import Sparse, _kernels, _precision
 from tests.devices.profiling import calls_with_dtypes
-from tests.helpers import ring, scattered
+from tests.helpers import assert_like_dense, ring, scattered
 
 OPERATIONS = {
     "product": lambda W, x: W @ x,
@@ -17,6 +17,9 @@ OPERATIONS = {
     "topk": lambda W, x: W.topk(2),
     "softmax": lambda W, x: torch.sparse.softmax(W, 1),
     "square": lambda W, x: W @ W,
+    "max of a graph": lambda W, x: Sparse.from_dense(x).max(1),
+    "mean of a graph": lambda W, x: Sparse.from_dense(x).mean(1),
+    "sample_adj": lambda W, x: W.sample_adj(torch.arange(3), 2),
 }
 
 
@@ -27,6 +30,16 @@ def test_no_scatter_reduces_int64(device, simulated, name, source):
     calls = calls_with_dtypes(lambda: OPERATIONS[name](W, W.to_dense()))
     scatters = "aten::scatter_reduce", "aten::scatter_add", "aten::index_add"
     assert calls and not [c for c in calls if c[0].startswith(scatters) and c[1][0] == "long int"]
+
+
+@pytest.mark.parametrize(
+    "operation", [lambda W: W @ W, lambda W: W @ W.to_dense(), lambda W: W.sum(1)]
+)
+def test_no_index_add_gets_complex_numbers(device, simulated, operation):
+    dense = (ring() + 1j * ring(shift=2)).cfloat().to(device)
+    calls = calls_with_dtypes(lambda: operation(Sparse(dense)))
+    assert {dtypes[0] for name, dtypes in calls if "index_add" in name} <= {"float", "double"}
+    assert_like_dense(operation, dense)
 
 
 def test_its_autocast_is_noticed_and_kept_out_of_the_kernels():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.indices import index_dtype
+from sparsemod._precision import add_at_
 
 CHUNK_ELEMENTS = 1 << 20
 _ACCELERATOR_CHUNKS = 32  # There, a chunk costs a dozen launches and need not fit a cache.
@@ -20,7 +21,7 @@ _ACCELERATOR_CHUNKS = 32  # There, a chunk costs a dozen launches and need not f
 def product(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
     result = x.new_zeros(pattern.shape[0], x.shape[1])
     for chunk, rows, columns in _chunks(pattern, x.shape[1]):
-        result.index_add_(0, rows, x.index_select(0, columns).mul_(values[chunk, None]))
+        add_at_(result, rows, x.index_select(0, columns).mul_(values[chunk, None]))
     return result
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.indices import find_sorted
 from sparsemod._pattern.products import matching_pairs
-from sparsemod._precision import accumulable, widened
+from sparsemod._precision import accumulable, add_at_, widened
 
 
 def contraction(
@@ -25,5 +25,5 @@ def contraction(
         entries = [ours, theirs, find_sorted(stored[:, start:end], positions, c.shape) + start]
         targets = entries.pop(wanted)
         terms = wide_first.index_select(0, entries[0]) * wide_second.index_select(0, entries[1])
-        sums.index_add_(0, targets, terms.to(sums.dtype))
+        add_at_(sums, targets, terms.to(sums.dtype))
     return sums.to(first.dtype)
