@@ -8,8 +8,9 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
-from sparsemod import Sparse, SparseParameter, dense_state_dict, prune_, sparsify
+from sparsemod import Sparse, SparseParameter, dense_state_dict, densify, prune_, sparsify
 from tests.helpers import assert_holds, holder, ring
+from tests.test_compact import pattern_bytes
 
 
 def sparse_names(model):
@@ -175,3 +176,25 @@ def test_a_checkpoint_with_sparse_weights_opens_as_it_was_saved():
     saved = build()
     saved[0].weight, saved[1].weight = SparseParameter(ring()), nn.Parameter(ring())
     assert sparse_names(sparsify(build(), checkpoint=saved.state_dict())) == ["0.weight"]
+
+
+def test_falcon_stays_small_after_inference():
+    model = language_model("falcon", ffn_hidden_size=2048)
+    twin, ids = densify(copy.deepcopy(prune_(model, 0.5))), torch.arange(8)[None]
+    weight = model.transformer.h[0].mlp.dense_h_to_4h.weight
+    with torch.no_grad():
+        assert_close(model(ids).logits, twin(ids).logits)
+    assert weight.values().nbytes + pattern_bytes(weight) < 0.65 * weight.to_dense().nbytes
+
+
+@pytest.mark.slow
+def test_export_of_sparse_experts_names_densify_which_fuses_them_again():
+    model = language_model("mixtral", num_local_experts=3, num_key_value_heads=2, use_cache=False)
+    before, ids = model.config._experts_implementation, torch.arange(8)[None]
+    expected = prune_(model.eval(), 0.5)(ids).logits
+    with pytest.raises(NotImplementedError, match=r"sparsemod\.densify\(model\)"):
+        torch.export.export(model, (ids,))
+    densify(model.model.layers[0])
+    assert_close(model(ids).logits, expected)
+    assert densify(model).config._experts_implementation == before
+    assert_close(model(ids).logits, expected)

@@ -14,6 +14,7 @@ from sparsemod._errors import unsupported
 from sparsemod._patches import patch
 from sparsemod._pattern.caches import UNCAPTURABLE
 from sparsemod._pattern.indices import INTEGER_DTYPES
+from sparsemod._state.stock_layers import has_sparse_experts
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import instances
 from sparsemod._tensor.sparse import describe
@@ -67,7 +68,7 @@ def export_values(original: Callable[..., Any], mod: nn.Module, *args: Any, **kw
         for name, value in table.items()
         if isinstance(value, Sparse)
     ]
-    with _replaced(slots, _values_of), _presenting(mod, slots) as calls:
+    with _naming_experts(mod), _replaced(slots, _values_of), _presenting(mod, slots) as calls:
         # Only running the model's Python as it is lets the handlers see stand-ins.
         program = original(mod, *args, **kwargs | {"strict": False})
     if not calls:
@@ -78,6 +79,22 @@ def export_values(original: Callable[..., Any], mod: nn.Module, *args: Any, **kw
             program.constants[name] = constant.clone()  # Kernels trust a pattern's own tensors.
     _use_aliases(program)
     return program
+
+
+@contextlib.contextmanager
+def _naming_experts(model: nn.Module) -> Iterator[None]:
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    try:
+        yield
+    except GuardOnDataDependentSymNode as error:
+        if not any(map(has_sparse_experts, model.modules())):
+            raise
+        problem = "cannot follow sparse experts, which run in a loop over those that are chosen"
+        way_out = (
+            "Call `sparsemod.densify(model)` first, or prune with a `filter` that spares them."
+        )
+        raise unsupported("torch.export", problem, way_out) from error
 
 
 def _use_aliases(program: Any) -> None:
@@ -134,7 +151,11 @@ def _presenting(model: nn.Module, slots: list[_Slot]) -> Iterator[list[contextli
         model.register_forward_pre_hook(enter, prepend=True),
         model.register_forward_hook(leave, always_call=True),
     ):
-        yield calls
+        try:
+            yield calls
+        finally:  # While it exports, PyTorch skips even that hook after an error.
+            for call in reversed(calls):
+                call.close()
 
 
 def _register_translations() -> None:

@@ -1,6 +1,7 @@
 """``torch.export`` of sparse models."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -221,3 +222,12 @@ def test_sparse_embedding(table, how):
     )
     with pytest.raises(IndexError, match="out of range"):
         traced(ids + 1)
+
+
+def test_failed_export_leaves_the_model_whole():
+    model, x = prune_(torch.nn.Linear(16, 16), 0.5), torch.randn(2, 16)
+    weight, expected = model.weight, model(x)
+    with pytest.raises(RuntimeError, match="cannot multiply"):
+        torch.export.export(model, (x[:, :5],))
+    gc.collect()
+    assert model.weight is weight and torch.equal(model(x), expected)
