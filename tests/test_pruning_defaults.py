@@ -181,7 +181,7 @@ def test_a_checkpoint_with_sparse_weights_opens_as_it_was_saved():
 def test_falcon_stays_small_after_inference():
     model = language_model("falcon", ffn_hidden_size=2048)
     twin, ids = densify(copy.deepcopy(prune_(model, 0.5))), torch.arange(8)[None]
-    weight = model.transformer.h[0].mlp.dense_h_to_4h.weight
+    weight = model.transformer.h[0].mlp.dense_4h_to_h.weight
     with torch.no_grad():
         assert_close(model(ids).logits, twin(ids).logits)
     assert weight.values().nbytes + pattern_bytes(weight) < 0.65 * weight.to_dense().nbytes

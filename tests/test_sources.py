@@ -455,3 +455,46 @@ def test_duplicates_of_an_edge_index_are_not_dropped(call):
 def test_from_edge_index_takes_no_matrix_for_a_list():
     with pytest.raises(TypeError, match=r"indices\(\)"):
         Sparse.from_edge_index(Sparse(torch.tensor([[0, 1, 2], [1, 2, 0]])))
+
+
+@pytest.mark.torch_sparse
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_autograd_takes_the_values_from_coo_as_those_of_the_source(ts, is_leaf):
+    outcomes, (row, col) = [], ring().nonzero().T
+    for kind in (Sparse, ts.SparseTensor):
+        value, seen = ring()[row, col].requires_grad_(), []
+        A = kind(row=row, col=col, value=value)
+        A = SparseParameter(A) if is_leaf and kind is Sparse else A
+        scaled = A * column(A).double()
+        loss = (scaled @ ring()).sin().sum() + A.coo()[2].square().sum()
+        found = torch.autograd.grad(loss, [A.coo()[2], scaled.coo()[2]], retain_graph=True)
+        scaled.coo()[2].retain_grad()
+        A.coo()[2].register_hook(lambda gradient, seen=seen: seen.append(gradient) or 2 * gradient)
+        loss.backward()
+        outcomes.append((found, seen, A.coo()[2].grad, scaled.coo()[2].grad))
+    assert_close(*outcomes)
+
+
+def test_write_to_a_coalesced_graph_spares_the_original():
+    graph = SparseBuffer.from_dense(ring())
+    graph.coalesce().fill_value_(1.0), graph.coalesce().set_value_(None)
+    assert_holds(graph, ring())
+
+
+@pytest.mark.parametrize(
+    "call", [lambda A: A.bool(), lambda A: A.fill_value(0.5).long(), lambda A: A + (A - A)]
+)
+def test_counts_of_duplicates_are_not_rounded_or_averaged_away(call):
+    with pytest.raises(NotImplementedError, match="duplicate"):
+        call(SparseBuffer(**TWICE))
+    assert SparseBuffer(**TWICE).long().sum() == 5
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_whole_numbers_that_are_loaded_over_counts_are_values(assign):
+    model = holder(A=SparseBuffer(**TWICE))
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=assign)
+    assert not model.A.has_value()
+    other = holder(A=SparseBuffer(model.A.coalesce().fill_value(7.0)))
+    model.load_state_dict(other.state_dict(), assign=assign)
+    assert model.A.has_value()

@@ -25,7 +25,7 @@ from sparsemod._patches import patch
 from sparsemod._patches.processes import refuse_history_in_worker
 from sparsemod._pattern import formats
 from sparsemod._tensor import Sparse
-from sparsemod._tensor.sparse import wrap
+from sparsemod._tensor.sparse import wrap_result
 from sparsemod._tensor.tracing import uncompiled
 from sparsemod._torch_sparse import sources
 from sparsemod._torch_sparse.sources import EDGE_INDEX, form_of
@@ -81,7 +81,7 @@ def adapt_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> None
     """Wraps `forward`, `propagate` and `edge_updater` in each class of layer, as PyG generates
     them, so that they get a graph in the form that it was made from. So do the functions of
     `torch_geometric.utils`, of pooling and of `to_hetero_with_bases` that take an `edge_index`, and
-    three methods of `Data` that read one."""
+    five methods of `Data` that read one."""
     original(layer, *args, **kwargs)
     _adapt(type(layer))
 
@@ -242,7 +242,7 @@ def cat(original: Any, tensors: Sequence[Tensor], dim: int | tuple[int, int]) ->
     values = torch.cat([part.values() for part in parts])
     refuse_history_in_worker(values, "`num_workers=0`")
     shape = (*(starts + sizes).amax(0).tolist(), *values.shape[1:])
-    batch = wrap(*formats.from_entries(torch.cat(indices, dim=1), values, shape))
+    batch = wrap_result(*formats.from_entries(torch.cat(indices, dim=1), values, shape))
     graphs = [part for part in parts if form_of(part)]
     if not graphs:
         return batch
@@ -312,13 +312,14 @@ def filter_edge_store(
     """Gives the batches of `NeighborLoader` and its kin a sparse `adj_t`. PyG expects a
     `SparseTensor`."""
     sources.require_distinct(store.adj_t, "NeighborLoader")
+    pyg_layers.check_order_of_store("NeighborLoader", store)
     original(_WithoutAdjacency(store), out_store, row, col, index, perm)
     values = store.adj_t.values()
     values = values.new_ones(len(row)) if index is None else values[index.to(values.device)]
     refuse_history_in_worker(values, "`filter_per_worker=False`")
     shape = (*out_store.size()[::-1], *values.shape[1:])
     edges = torch.stack([col, row]).to(values.device)
-    sample = wrap(*formats.from_entries(edges, values, shape))
+    sample = wrap_result(*formats.from_entries(edges, values, shape))
     has_duplicates = sample._pattern.nnz < len(row)
     if has_duplicates and form_of(store.adj_t) is None:
         raise unsupported(
@@ -367,6 +368,9 @@ def transform(original: Any, transform: Any, data: Any) -> Any:
     for store in data.edge_stores:
         pyg_utils.check_transform(name, store)
     if name in ("FeaturePropagation", "GCNNorm") and form_of(getattr(data, "adj_t", None)):
+        for key in ("edge_weight", "edge_attr"):
+            if key in data and "edge_index" not in data:
+                raise beside(name, key)
         data = copy.copy(data)
         data.adj_t = view_of(data.adj_t)
     data = original(transform, data)
@@ -384,6 +388,7 @@ def _has_only_a_graph(arguments: Sequence[Any]) -> bool:
 def edge_index_of(original: Any, store: Any) -> Tensor:
     """Lists the edges of `adj_t`, as PyG does those of a `SparseTensor`. Without it,
     `to_homogeneous` drops them all, and `has_self_loops` fails."""
+    pyg_layers.check_order_of_store("edge_index", store)
     edges, _ = edge_list(store["adj" if "adj" in store else "adj_t"])
     return edges.flip(0) if "adj" in store else edges
 

@@ -18,6 +18,7 @@ from sparsemod._errors import unsupported
 from sparsemod._extensions.pyg_guard import is_graph, require_wrapped
 from sparsemod._pattern.core import exported
 from sparsemod._tensor import Sparse
+from sparsemod._tensor.sparse import is_plain
 from sparsemod._tensor.tracing import never_compile_alone, uncompiled
 from sparsemod._torch_sparse import sources, views
 from sparsemod._torch_sparse.sources import EDGE_INDEX, SPARSE_TENSOR, form_of, lacks_values
@@ -106,6 +107,26 @@ def check_order(name: str, graph: Sparse, argument: str) -> None:
         )
 
 
+def check_order_of_store(name: str, store: Any) -> None:
+    """`check_order` for whatever a store of PyG holds for each edge."""
+    if form_of(graph := store.get("adj_t")) == EDGE_INDEX and graph._source.is_reordered:
+        for key, value in store.items():
+            is_of_edges = "edge" in key or graph._nnz() not in graph.shape
+            if is_of_edges and "edge_label" not in key and _has_one_per_edge(value, graph):
+                check_order(name, graph, key)
+
+
+def _has_one_per_edge(value: Any, graph: Sparse) -> bool:
+    return is_plain(value) and value.dim() > 0 and len(value) == graph._nnz()
+
+
+def _own_edge_data(layer: Any, given: dict[str, Any], graph: Sparse) -> list[str]:
+    """The arguments that a user's layer may take for each edge, under names of its own."""
+    lifted = {name[:-2] for name in getattr(layer, "_user_args", ()) if name[-2:] in ("_i", "_j")}
+    of_nodes = {next(iter(given)), "x", "pos", "batch", *lifted}
+    return [key for key in given if key not in of_nodes and _has_one_per_edge(given[key], graph)]
+
+
 def caller_of(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     """What calls this method of a layer, when a sparse tensor is among its arguments."""
     parameters = [*inspect.signature(method).parameters.values()][1:]
@@ -171,6 +192,8 @@ def _for_forward(
         raise unsupported(kind, "takes no sparse tensor as its graph", _REFUSED[kind])
     others = [argument for argument in _PER_EDGE if given.get(argument) is not None]
     if form == EDGE_INDEX:
+        for argument in () if kind else _own_edge_data(layer, given, graph):
+            check_order(name, graph, argument)
         is_list = "edge_index" in key and not _is_product(layer, kind, given, graph, others)
         if not kind and _argument_for(layer, names, graph) is None and not lacks_values(graph):
             is_list = False  # The user's own layer may well read the values from the graph.
@@ -210,9 +233,22 @@ def _is_product(
 ) -> bool:
     if kind not in _ARE_PRODUCTS or type(layer).__module__ != layer.forward.__module__:
         return False
-    is_plain = layer.fuse and not layer.explain and layer.flow == "source_to_target"
+    is_usual = layer.fuse and not layer.explain and layer.flow == "source_to_target"
     is_simple = graph.dim() == 2 and not others and not sources.has_duplicates(graph)
-    return is_plain and is_simple and _fits(layer, given, graph)  # type: ignore[no-any-return]
+    return is_usual and is_simple and _fuses_alike(layer) and _fits(layer, given, graph)
+
+
+def _fuses_alike(layer: Any) -> bool:
+    """Whether `message_and_aggregate` does all that the steps on a list of edges would do."""
+    for step in ("propagate", "message", "aggregate"):
+        if getattr(layer, f"_{step}_forward_hooks") or getattr(layer, f"_{step}_forward_pre_hooks"):
+            return False
+    for owner in type(layer).__mro__:
+        if "message_and_aggregate" in owner.__dict__:
+            break
+        if "message" in owner.__dict__ or "aggregate" in owner.__dict__:
+            return False
+    return layer.node_dim == -2  # type: ignore[no-any-return]
 
 
 def _fits(layer: Any, given: dict[str, Any], graph: Sparse) -> bool:
@@ -262,10 +298,14 @@ def _for_messages(
     """What `propagate` and `edge_updater` get for `graph`."""
     name, form = type(layer).__name__, form_of(graph)
     others = [argument for argument in _PER_EDGE if given.get(argument) is not None]
-    if not isinstance(given[key], views.View):
-        for argument in others:
-            check_order(name, graph, argument)
     needs_list = layer.flow != "source_to_target" or sources.has_duplicates(graph)
+    if form == EDGE_INDEX and not isinstance(given[key], views.View):
+        own = _own_edge_data(layer, given, graph)
+        for argument in (*others, *own):
+            check_order(name, graph, argument)
+        # The source never takes the fused step, which only a graph's values are worth.
+        is_unlike = layer.fuse and (own or not _fuses_alike(layer))
+        needs_list = needs_list or is_unlike or lacks_values(graph)
     if form == EDGE_INDEX and needs_list:
         edges, values = edge_list(graph)
         if values is not None and "edge_weight" in layer._user_args and not others:

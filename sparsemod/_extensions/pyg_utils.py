@@ -7,6 +7,7 @@ another form, they refuse it.
 from __future__ import annotations
 
 import inspect
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from sparsemod._torch_sparse.views import unviewed
 _MODULES = ("utils", "nn.pool.pool", "nn.pool.connect.filter_edges")
 _OF_BASES = ("get_edge_offset_dict", "get_edge_type", "group_edge_placeholder")
 _OF_STORES = ("has_self_loops", "is_coalesced", "is_sorted")
+_CUTS = ("subgraph", "edge_subgraph")
 
 # The results of these say nothing of single edges, and those of the next do not follow their order.
 _MEASURES = """
@@ -58,6 +60,10 @@ def wrap_all(feature: patch.Feature) -> None:
     for name in _OF_STORES:
         if patch.is_unwrapped(vars(stores).get(name)):
             patch.wrap_method(stores, name, patch.Wrap(name, _on_store, _has_no_list), feature)
+    kinds = sys.modules["torch_geometric.data"]
+    for kind, name in itertools.product((kinds.Data, kinds.HeteroData), _CUTS):
+        if patch.is_unwrapped(vars(kind).get(name)):
+            patch.wrap_method(kind, name, patch.Wrap(name, _on_cut, _has_hidden_list), feature)
 
 
 def _functions(path: str) -> list[tuple[str, Any]]:
@@ -131,10 +137,23 @@ def _on_store(original: Any, /, *args: Any, **kwargs: Any) -> None:
     raise unsupported(original.__name__, "of PyG takes `edge_index` for a list of edges", way_out)
 
 
+def _hides_list(store: Any) -> bool:
+    """Whether code that passes over an `adj_t` would have acted on its source."""
+    return "edge_index" not in store and form_of(store.get("adj_t")) == EDGE_INDEX
+
+
+def _has_hidden_list(arguments: Sequence[Any]) -> bool:
+    return any(map(_hides_list, arguments[0].edge_stores))
+
+
+def _on_cut(original: Any, /, *args: Any, **kwargs: Any) -> None:
+    way_out = "Cut the data first, and make the graph from its `edge_index` then."
+    raise unsupported(original.__name__, "of PyG would leave an `adj_t` whole", way_out)
+
+
 def check_transform(name: str, store: Any) -> None:
     """Raise if this transform would do to the graph in `store` other than to its source."""
-    is_skipped = "edge_index" not in store and form_of(store.get("adj_t")) == EDGE_INDEX
-    if (name in _SKIP and is_skipped) or (name in _MISREAD and _has_no_list([store])):
+    if (name in _SKIP and _hides_list(store)) or (name in _MISREAD and _has_no_list([store])):
         way_out = "Transform the data first, and make the graph from its `edge_index` then."
         raise unsupported(name, "of PyG takes a list of edges, and no matrix", way_out)
 

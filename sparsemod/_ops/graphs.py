@@ -72,7 +72,17 @@ def on_graph(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> A
     if args and result is args[0] and form_of(result) and sources.has_duplicates(result):
         if _changes_values(func, kwargs or {}):  # New values may look like counts of edges.
             sources.amend(result, has_value=True)
+    if args and form_of(args[0]) and sources.has_duplicates(args[0]) and name_of(func) in _COPIES:
+        _check_cast(func, args[0], result)
     return with_source(func, args, kwargs, result)
+
+
+def _check_cast(func: Any, graph: Sparse, result: Any) -> None:
+    """Each of the duplicates would be rounded by itself."""
+    if isinstance(result, Sparse) and result.dtype != graph.dtype:
+        is_rounded = not torch.can_cast(graph.dtype, result.dtype)
+        if result.dtype is torch.bool or (is_rounded and not lacks_values(graph)):
+            require_every_entry(graph, func)
 
 
 def _changes_values(func: Any, kwargs: dict[str, Any]) -> bool:
@@ -287,7 +297,10 @@ def _add(func: Any, left: Any, right: Any = None, *rest: Any, **options: Any) ->
     if rest or options or not (form_of(left) and form_of(right)):
         return NotImplemented
     result: Any = add(*_of_one_size(left, right))
-    if lacks_values(left) or lacks_values(right):
+    bare = [each for each in (left, right) if lacks_values(each)]
+    if len(bare) == 1:  # An average of a model's buffers does this, and would lose the counts.
+        sources.require_distinct(bare[0], func)
+    if bare:
         return _without_values(result, left)
     return _merged(result, left, right)
 

@@ -57,7 +57,7 @@ def shape_of(tensor: Tensor) -> torch.Size:
 
 
 def is_scalar(value: Any) -> bool:
-    return not isinstance(value, Tensor) or not shape_of(value)
+    return not isinstance(value, Tensor) or len(shape_of(value)) == 0
 
 
 def may_have_derivative(tensor: Tensor) -> bool:

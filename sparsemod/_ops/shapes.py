@@ -38,7 +38,7 @@ from sparsemod._pattern.axes import checked_size, with_vectors
 from sparsemod._pattern.derived import coalesce, traceable_transpose
 from sparsemod._tensor import Sparse
 from sparsemod._tensor.handlers import functions_named, getter, implements, implements_unary
-from sparsemod._tensor.sparse import describe, is_plain, note_in_graph, wrap
+from sparsemod._tensor.sparse import describe, is_plain, note_in_graph, wrap, wrap_result
 from sparsemod._tensor.tripwire import disarmed
 
 
@@ -67,7 +67,7 @@ def transposed(input: Sparse) -> Tensor:
     values, pattern = matrix_parts(input, "t")
     transpose, order = traceable_transpose(pattern)
     return mark_read_only(
-        wrap(values if values.is_meta else values.index_select(0, order), transpose)
+        wrap_result(values if values.is_meta else values.index_select(0, order), transpose)
     )
 
 

@@ -56,7 +56,10 @@ def traceable_diagonal(pattern: Pattern, offset: int, is_filled: bool) -> tuple[
         return _by_diagonal(pattern, offset, is_filled)
     indices, entries = torch.ops.sparsemod.self_loops(*pattern.as_arguments(), offset, is_filled)
     if is_filled:
-        torch._check(indices.shape[1] >= diagonal_length(pattern, offset))
+        length = diagonal_length(pattern, offset)
+        torch._check(indices.shape[1] >= length)
+        if length > 0:  # The compiler does not conclude this from a symbolic length.
+            torch._check(indices.shape[1] > 0)
     return TracedPattern(indices, pattern.shape), entries
 
 

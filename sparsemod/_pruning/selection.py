@@ -62,8 +62,8 @@ def chosen_weights(
 def _refusal(key: str, reason: str) -> ValueError:
     return ValueError(
         f'"{key}" cannot be sparse: {reason}. Nothing has changed. Prune the model in its plain '
-        "form, or leave this weight out with `filter`. That replaces the defaults, so have it spare "
-        "the output head too."
+        "form, or leave this weight out with `filter`. That replaces the defaults, so have it "
+        "spare the output head too."
     )
 
 

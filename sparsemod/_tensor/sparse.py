@@ -337,6 +337,10 @@ class Sparse(Fields, GraphMethods, TorchSparseMethods, Samplers, Constructors, T
     def _from_parts(cls, values: Tensor, pattern: Pattern) -> Sparse:
         return wrap(values, pattern)
 
+    @classmethod
+    def _from_result(cls, values: Tensor, pattern: Pattern) -> Sparse:
+        return wrap_result(values, pattern)
+
 
 def _prepare_methods() -> None:
     """Do for the methods what ``__torch_function__``, which does not see them, does for a call."""
@@ -458,6 +462,14 @@ def own(values: Tensor, pattern: Pattern) -> Sparse:
         with torch.enable_grad():
             return _untracked_alias(values, pattern)
     return as_leaf(values, pattern)
+
+
+def wrap_result(values: Tensor, pattern: Pattern) -> Sparse:
+    """`wrap`, for `values` that are a view or new. The compiler fixes the nnz of a view, so new
+    ones give none, and one compiled layer serves all batches of graphs."""
+    if is_dynamo_compiling() or pattern.is_sharded or values.requires_grad or values._is_view():
+        return wrap(values, pattern)
+    return own(values, pattern)
 
 
 def as_leaf(values: Tensor, pattern: Pattern) -> Sparse:

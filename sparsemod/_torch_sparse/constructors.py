@@ -30,6 +30,8 @@ class Constructors:
         def __init__(self, *args: Any, **kwargs: Any) -> None: ...
         @classmethod
         def _from_parts(cls, values: Tensor, pattern: Pattern) -> Self: ...
+        @classmethod
+        def _from_result(cls, values: Tensor, pattern: Pattern) -> Self: ...
 
     @classmethod
     def _from_keywords(
@@ -60,7 +62,8 @@ class Constructors:
         indices = formats.stacked([row, col])
         shape = (_size(rows, row), _size(columns, col), *values.shape[1:])
         values, pattern = formats.from_entries(indices, values, shape)
-        graph = cls._from_parts(values, pattern.to(values.device))
+        make = cls._from_parts if values is value else cls._from_result
+        graph = make(values, pattern.to(values.device))
         graph._source = Source(SPARSE_TENSOR, value is not None, len(col) != pattern.nnz)
         return graph
 

@@ -60,7 +60,7 @@ class TorchSparseMethods:
         def keep(self, mask: Tensor) -> Self: ...
         def to_sparse_coo(self) -> Tensor: ...
         @classmethod
-        def _from_parts(cls, values: Tensor, pattern: Pattern) -> Self: ...
+        def _from_result(cls, values: Tensor, pattern: Pattern) -> Self: ...
 
     def _by_rows(self, operation: str) -> Pattern:
         pattern = self._pattern
@@ -73,7 +73,7 @@ class TorchSparseMethods:
 
     def _like(self, values: Tensor, pattern: Pattern) -> Self:
         """A result that holds entries of this tensor."""
-        return sources.inherit(self._from_parts(values, pattern), self)
+        return sources.inherit(self._from_result(values, pattern), self)
 
     def __eq__(self: Any, other: Any) -> Any:
         """Two that stand for a ``SparseTensor`` are equal or not as a whole, as they are there."""
@@ -357,7 +357,7 @@ class TorchSparseMethods:
         has_value = values is not None and not lacks_values(self)
         if has_value:
             diagonal[:] = values  # type: ignore[assignment]
-        graph = self._from_parts(torch.cat([stored, diagonal]).index_select(0, entries), result)
+        graph = self._from_result(torch.cat([stored, diagonal]).index_select(0, entries), result)
         return sources.inherit(graph, self, has_value=has_value)
 
     def fill_diag(self, fill_value: float, k: int = 0) -> Self:
@@ -414,8 +414,8 @@ class TorchSparseMethods:
 
     def coalesce(self, reduce: str = "sum") -> Self:
         """With each position once. A graph without values stays one."""
-        if not sources.has_duplicates(self):
-            return self
+        if not sources.has_duplicates(self):  # There, `set_value_` on the result spares this one.
+            return self.copy() if form_of(self) == SPARSE_TENSOR else self
         is_bare = lacks_values(self)
         if not is_bare and reduce not in ("sum", "add"):
             sources.require_distinct(self, f"coalesce({reduce!r})")

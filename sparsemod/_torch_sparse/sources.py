@@ -108,6 +108,13 @@ def succeed(new: T, old: Any) -> T:
     return new
 
 
+def note_loading(graph: Any, values: Tensor) -> None:
+    """Whole numbers that arrive for the same entries would pass for the counts of duplicates."""
+    if has_duplicates(graph) and not (graph.is_meta or values.is_meta) and lacks_values(graph):
+        counts = graph._unchecked_values()
+        amend(graph, has_value=not torch.equal(counts, values.to(counts)))
+
+
 def has_duplicates(tensor: Any) -> bool:
     return tensor._source is not None and tensor._source.has_duplicates
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from sparsemod._pattern import Pattern
 from sparsemod._pattern.core import exported
@@ -56,9 +57,9 @@ class Storage:
         values: Tensor = tensor._share_values()
         if torch.compiler.is_compiling() or type(values) is not Tensor:
             return values
-        if tensor._source is not None and tensor.requires_grad and tensor.is_leaf:
+        if tensor._source is not None and tensor.requires_grad:
             if not torch._C._are_functorch_transforms_active():
-                values.__class__, vars(values)["_graph"] = _ValuesOfLeaf, tensor
+                values.__class__, vars(values)["_graph"] = _ValuesOfGraph, tensor
         return values
 
     def has_value(self) -> bool:
@@ -117,17 +118,39 @@ def require_every_entry(tensor: Any, operation: Any) -> None:
         sources.require_distinct(tensor, operation)
 
 
-class _ValuesOfLeaf(Tensor):
-    """In torch_sparse the values are the leaf, so programs look for the gradient on them."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+class _ValuesOfGraph(Tensor):
+    """In torch_sparse a graph comes after its values in autograd, and here before them. So what
+    programs ask of the gradient of the values goes to the graph."""
 
     _graph: Any
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.autograd.grad:
+            return _gradients(*args, **kwargs)
+        if func in (Tensor.backward, torch.autograd.backward) or any(t is not cls for t in types):
+            args, kwargs = tree_map_only(cls, _plain, (args, kwargs))  # Dispatch has to stay on.
+            return func(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    def retain_grad(self) -> None:
+        self._graph.retain_grad()
+
+    def register_hook(self, hook: Any) -> Any:
+        def on_matrix(gradient: Any) -> Any:
+            result = hook(gradient.values())
+            return None if result is None else gradient.with_values(result)
+
+        return self._graph.register_hook(on_matrix)
+
     @property
     def grad(self) -> Tensor | None:
-        gradient = self._graph.grad
-        return None if gradient is None else gradient.values()  # type: ignore[no-any-return]
+        graph, base = self._graph, self._base
+        is_kept = graph.is_leaf or graph.retains_grad
+        if not is_kept and base is not None and base.is_leaf and base.is_set_to(self):
+            return base.grad  # type: ignore[no-any-return]  # The graph was made around these.
+        return None if graph.grad is None else graph.grad.values()  # type: ignore[no-any-return]
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
@@ -136,3 +159,17 @@ class _ValuesOfLeaf(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def _plain(values: Tensor) -> Tensor:
+    return values.as_subclass(Tensor)
+
+
+def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | None, ...]:
+    outputs, options = tree_map_only(_ValuesOfGraph, _plain, (outputs, options))
+    leaves = [each._graph if isinstance(each, _ValuesOfGraph) else each for each in inputs]
+    found = torch.autograd.grad(outputs, leaves, **options)
+    return tuple(
+        gradient if leaf is each or gradient is None else gradient.values()
+        for gradient, leaf, each in zip(found, leaves, inputs, strict=True)
+    )

@@ -255,6 +255,8 @@ def _averaged_pattern(
 def load(tensor: Sparse, values: Tensor, pattern: Pattern, key: str, assign: bool) -> Sparse:
     """Load checked parts into `tensor`, and return what its module should then hold."""
     is_same = is_same_pattern(tensor._pattern, pattern)
+    if is_same:
+        sources.note_loading(tensor, values)
     if assign:
         if not is_same:
             check_can_adopt(tensor, pattern)

@@ -363,3 +363,86 @@ def test_default_layer_compiles_whole_and_follows_the_pattern(kind, form, backen
             gradients = torch.autograd.grad(y.sin().sum(), leaves, materialize_grads=True)
             outcomes.append((y, [each.to_dense() for each in gradients]))
         assert_close(*outcomes)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers break the graph")
+@pytest.mark.parametrize("kind", ["GCNConv", "GATConv"])
+@pytest.mark.parametrize("form", ["EdgeIndex", "keywords", "batch"])
+def test_one_compiled_layer_serves_graphs_of_any_size(kind, form):
+    torch.compiler.reset()
+    layer = getattr(pyg, kind)(4, 2)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    for size in range(10, 21):
+        indices, x = scattered(size, size, 0.3, seed=size).nonzero().T, torch.randn(size, 4)
+        if form == "EdgeIndex":
+            graph = from_edges(indices, size, Sparse)
+        else:
+            graph = Sparse.from_edge_index(indices, sparse_sizes=(size, size)).t()
+        if form == "batch":
+            graph = Batch.from_data_list([Data(x=x, adj_t=graph)]).adj_t
+        assert_close(compiled(x, graph), layer(x, graph))
+
+
+class Weighted(pyg.MessagePassing):
+    """Its data for each edge has a name of its own, and its fused step does without."""
+
+    def forward(self, x, edge_index, norm):
+        return self.propagate(edge_index, x=x, norm=norm)
+
+    def message(self, x_j, norm):
+        return norm[:, None] * x_j
+
+    def message_and_aggregate(self, adj_t, x):
+        return utils.spmm(adj_t, x)
+
+
+@pytest.mark.parametrize("matrix", [DIRECTED, ring()], ids=["directed", "ring"])
+def test_edge_data_under_any_name_meets_its_own_edges_or_is_refused(matrix):
+    indices, size = matrix.nonzero().T, len(matrix)
+    x, norm = X[:size], torch.rand(indices.shape[1])
+
+    def loaded(key, A):
+        return next(iter(NeighborLoader(Data(x=x, edge_attr=norm, **{key: A}), [-1])))
+
+    def joined(key, A):
+        data = HeteroData(a={"x": x}, a__to__a={key: A, "edge_attr": norm}).to_homogeneous()
+        return data.edge_index, data.edge_attr
+
+    layers = (lambda A: Weighted()(x, A, norm), lambda A: Weighted().propagate(A, x=x, norm=norm))
+    graph, unsorted = from_edges(indices, size), from_edges(indices.flip(1), size)
+    for call in layers:
+        assert_close(call(graph), call(indices.flip(0)))
+    assert_close(joined("adj_t", graph), joined("edge_index", indices.flip(0)))
+    assert_close(loaded("adj_t", graph).edge_attr, norm[indices[0] == 0])
+    for call in (*layers, lambda A: joined("adj_t", A), lambda A: loaded("adj_t", A)):
+        with pytest.raises(NotImplementedError, match="not in the order of the EdgeIndex"):
+            call(unsorted)
+
+
+class Doubling(pyg.SAGEConv):
+    def message(self, x_j):
+        return 2 * x_j
+
+
+@pytest.mark.parametrize("role", [SparseBuffer, SparseParameter])
+def test_edge_index_is_not_fused_where_that_would_differ(role):
+    indices, hooked = DIRECTED.nonzero().T, pyg.GINConv(torch.nn.Identity())
+    hooked.register_message_forward_hook(lambda layer, inputs, output: 5 * output)
+    along_first = pyg.GINConv(torch.nn.Identity(), node_dim=0)
+    for call in (
+        lambda A: hooked(X, A),
+        lambda A: along_first(torch.arange(49.0).view(7, 7, 1), A),
+        lambda A: Doubling(4, 4).propagate(A, x=(X, X)),
+    ):
+        assert_close(call(from_edges(indices, role=role)), call(indices.flip(0)))
+
+
+def test_data_neither_drops_weights_nor_leaves_a_graph_uncut():
+    graph = from_edges(DIRECTED.nonzero().T)
+    with pytest.raises(NotImplementedError, match="would ignore `edge_weight`"):
+        transforms.GCNNorm()(Data(x=X, adj_t=graph, edge_weight=torch.rand(graph.nnz())))
+    data, some = Data(x=X, adj_t=graph), torch.tensor([1, 0])
+    for cut in (data.subgraph, data.edge_subgraph, lambda at: typed(graph).subgraph({"a": at})):
+        with pytest.raises(NotImplementedError, match="Cut the data first"):
+            cut(some)
