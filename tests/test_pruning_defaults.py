@@ -188,13 +188,10 @@ def test_falcon_stays_small_after_inference():
 
 
 @pytest.mark.slow
-def test_export_of_sparse_experts_names_densify_which_fuses_them_again():
+def test_export_of_sparse_experts_names_the_way_out():
     model = language_model("mixtral", num_local_experts=3, num_key_value_heads=2, use_cache=False)
-    before, ids = model.config._experts_implementation, torch.arange(8)[None]
+    ids = torch.arange(8)[None]
     expected = prune_(model.eval(), 0.5)(ids).logits
-    with pytest.raises(NotImplementedError, match=r"sparsemod\.densify\(model\)"):
+    with pytest.raises(NotImplementedError, match=r"densify\(model\).*set_experts_implementation"):
         torch.export.export(model, (ids,))
-    densify(model.model.layers[0])
-    assert_close(model(ids).logits, expected)
-    assert densify(model).config._experts_implementation == before
     assert_close(model(ids).logits, expected)

@@ -458,20 +458,17 @@ def test_from_edge_index_takes_no_matrix_for_a_list():
 
 
 @pytest.mark.torch_sparse
-@pytest.mark.parametrize("is_leaf", [True, False])
-def test_autograd_takes_the_values_from_coo_as_those_of_the_source(ts, is_leaf):
-    outcomes, (row, col) = [], ring().nonzero().T
-    for kind in (Sparse, ts.SparseTensor):
-        value, seen = ring()[row, col].requires_grad_(), []
-        A = kind(row=row, col=col, value=value)
-        A = SparseParameter(A) if is_leaf and kind is Sparse else A
-        scaled = A * column(A).double()
-        loss = (scaled @ ring()).sin().sum() + A.coo()[2].square().sum()
-        found = torch.autograd.grad(loss, [A.coo()[2], scaled.coo()[2]], retain_graph=True)
-        scaled.coo()[2].retain_grad()
-        A.coo()[2].register_hook(lambda gradient, seen=seen: seen.append(gradient) or 2 * gradient)
-        loss.backward()
-        outcomes.append((found, seen, A.coo()[2].grad, scaled.coo()[2].grad))
+def test_autograd_takes_the_values_from_coo_as_those_of_the_source(ts):
+    source, outcomes = ts.SparseTensor.from_dense(ring()).requires_grad_(), []
+    for A in (SparseParameter(source), source):
+        values, seen, seeds = A.coo()[2], [], torch.eye(5).double()
+        loss = (A @ ring()).sin().sum() + values.square().sum()
+        found = torch.autograd.grad(loss, A.coo()[2], retain_graph=True)
+        batched = torch.autograd.grad(values.square(), values, seeds, is_grads_batched=True)
+        values.register_hook(lambda gradient, seen=seen: seen.append(gradient) or 2 * gradient)
+        loss.backward(inputs=[values])
+        gradient, values.data = values.grad, 3 * values.data
+        outcomes.append((found, batched, seen, gradient, A @ ring()))
     assert_close(*outcomes)
 
 

@@ -120,11 +120,27 @@ def _has_one_per_edge(value: Any, graph: Sparse) -> bool:
     return is_plain(value) and value.dim() > 0 and len(value) == graph._nnz()
 
 
-def _own_edge_data(layer: Any, given: dict[str, Any], graph: Sparse) -> list[str]:
-    """The arguments that a user's layer may take for each edge, under names of its own."""
-    lifted = {name[:-2] for name in getattr(layer, "_user_args", ()) if name[-2:] in ("_i", "_j")}
-    of_nodes = {next(iter(given)), "x", "pos", "batch", *lifted}
-    return [key for key in given if key not in of_nodes and _has_one_per_edge(given[key], graph)]
+def _for_each_message(layer: Any, given: dict[str, Any], graph: Sparse) -> list[str]:
+    """Those of `given` that a layer takes for each edge, under names of its own."""
+    taken = (*getattr(layer, "_user_args", ()), *getattr(layer, "_edge_user_args", ()))
+    if hasattr(layer, "inspector"):  # What `update` takes is for each node.
+        taken = tuple(key for key in taken if key not in layer.inspector.get_param_names("update"))
+    return [key for key in given if key in taken and _has_one_per_edge(given[key], graph)]
+
+
+def _check_own_data(layer: Any, given: dict[str, Any], graph: Sparse) -> None:
+    """`check_order` for the arguments and the attributes of a user's layer."""
+    if not graph._source.is_reordered:  # type: ignore[union-attr]
+        return
+    held = {**layer._parameters, **layer._buffers, **layer.__dict__}
+    keys = _for_each_message(layer, {**held, **given}, graph)
+    keys += [key for key in held if "edge" in key and _has_one_per_edge(held[key], graph)]
+    for key, value in given.items():
+        items = value if isinstance(value, (tuple, list)) else (value,)
+        if any(_has_one_per_edge(each, graph) and len(each) not in graph.shape for each in items):
+            keys.append(key)
+    for key in keys:
+        check_order(type(layer).__name__, graph, key)
 
 
 def caller_of(method: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -192,8 +208,8 @@ def _for_forward(
         raise unsupported(kind, "takes no sparse tensor as its graph", _REFUSED[kind])
     others = [argument for argument in _PER_EDGE if given.get(argument) is not None]
     if form == EDGE_INDEX:
-        for argument in () if kind else _own_edge_data(layer, given, graph):
-            check_order(name, graph, argument)
+        if not kind:
+            _check_own_data(layer, given, graph)
         is_list = "edge_index" in key and not _is_product(layer, kind, given, graph, others)
         if not kind and _argument_for(layer, names, graph) is None and not lacks_values(graph):
             is_list = False  # The user's own layer may well read the values from the graph.
@@ -300,12 +316,12 @@ def _for_messages(
     others = [argument for argument in _PER_EDGE if given.get(argument) is not None]
     needs_list = layer.flow != "source_to_target" or sources.has_duplicates(graph)
     if form == EDGE_INDEX and not isinstance(given[key], views.View):
-        own = _own_edge_data(layer, given, graph)
-        for argument in (*others, *own):
+        own = _for_each_message(layer, given, graph)
+        is_checked = not (own and graph._source.is_reordered) or _gets_graph(layer, graph)  # type: ignore[union-attr]
+        for argument in others if is_checked else (*others, *own):
             check_order(name, graph, argument)
-        # The source never takes the fused step, which only a graph's values are worth.
-        is_unlike = layer.fuse and (own or not _fuses_alike(layer))
-        needs_list = needs_list or is_unlike or lacks_values(graph)
+        if layer.fuse and not needs_list:
+            needs_list = _prefers_list(layer, graph, own)
     if form == EDGE_INDEX and needs_list:
         edges, values = edge_list(graph)
         if values is not None and "edge_weight" in layer._user_args and not others:
@@ -314,6 +330,26 @@ def _for_messages(
     if others and layer.fuse and not layer.explain:
         _check_fused(layer, others)
     return graph if form is None else view_of(graph)
+
+
+def _gets_graph(layer: Any, graph: Sparse) -> bool:
+    """Whether `forward` gets such a graph as it is. What it then computes is in that order."""
+    names = inspect.signature(type(layer).forward).parameters
+    return any("adj" in key or ("edge_index" in key and not lacks_values(graph)) for key in names)
+
+
+def _prefers_list(layer: Any, graph: Sparse, own: list[str]) -> bool:
+    """An `EdgeIndex` never takes the fused step, but a user's may be all that reads the values."""
+    kind = type(layer)
+    if _defined_by(kind.message) == "MessagePassing":  # It has only the fused step.
+        return False
+    dropped = [key for key in own if key not in layer._fused_user_args]
+    is_stock = _defined_by(kind.message_and_aggregate)
+    if lacks_values(graph) or is_stock or "edge_weight" in layer._user_args:
+        return bool(lacks_values(graph) or dropped or not _fuses_alike(layer))
+    for key in dropped:
+        raise beside(kind.__name__, key)
+    return False
 
 
 def _check_fused(layer: Any, others: list[str]) -> None:

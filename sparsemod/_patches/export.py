@@ -92,7 +92,8 @@ def _naming_experts(model: nn.Module) -> Iterator[None]:
             raise
         problem = "cannot follow sparse experts, which run in a loop over those that are chosen"
         way_out = (
-            "Call `sparsemod.densify(model)` first, or prune with a `filter` that spares them."
+            "Spare them with a `filter`, or call `sparsemod.densify(model)` and then "
+            '`model.set_experts_implementation("grouped_mm")`.'
         )
         raise unsupported("torch.export", problem, way_out) from error
 

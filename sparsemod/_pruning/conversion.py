@@ -125,7 +125,6 @@ def densify(model: M) -> M:
         following = [following_to_dense(old) for old in found]
     for (old, uses), new, changes in zip(found.items(), dense, following, strict=True):
         turn_into(old, new, uses, changes)
-    stock_layers.restore(model)
     return model
 
 

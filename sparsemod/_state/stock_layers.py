@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,7 +16,6 @@ _ATTENTION = (
 )
 _CELL = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _CONTAINERS = (nn.Module, nn.ParameterList, nn.ParameterDict)
-_WHILE_DENSE = "_sparsemod_experts_implementation"
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -111,19 +109,8 @@ def adapt(module: nn.Module) -> None:
     """Set what a layer needs for the sparse weights that it holds."""
     if has_sparse_experts(module):
         # The fused implementations hand the whole stack to kernels for dense tensors.
-        config: Any = module.config
-        if config._experts_implementation != "eager":
-            vars(module)[_WHILE_DENSE] = config._experts_implementation
-        config._experts_implementation = "eager"
+        module.config._experts_implementation = "eager"  # type: ignore[union-attr]
     falcon = sys.modules.get("transformers.models.falcon.modeling_falcon")
     if type(module) is getattr(falcon, "FalconLinear", None) and isinstance(module.weight, Sparse):
-        # It differs only by writing ``x @ W.T``, which would sort the values anew in each call.
+        # It writes ``x @ W.T``, which would sort the values in each call, to round before the bias.
         module.__class__ = nn.Linear
-
-
-def restore(model: nn.Module) -> None:
-    """Give the models within `model`, which is dense again, their fused experts back."""
-    owners = [each for each in model.modules() if hasattr(each, "set_experts_implementation")]
-    for module in model.modules():
-        if _WHILE_DENSE in vars(module) and any(each.config is module.config for each in owners):
-            module.config._experts_implementation = vars(module).pop(_WHILE_DENSE)  # type: ignore[union-attr]

@@ -57,9 +57,9 @@ class Storage:
         values: Tensor = tensor._share_values()
         if torch.compiler.is_compiling() or type(values) is not Tensor:
             return values
-        if tensor._source is not None and tensor.requires_grad:
+        if tensor._source is not None and tensor.requires_grad and tensor.is_leaf:
             if not torch._C._are_functorch_transforms_active():
-                values.__class__, vars(values)["_graph"] = _ValuesOfGraph, tensor
+                values.__class__, vars(values)["_graph"] = _ValuesOfLeaf, tensor
         return values
 
     def has_value(self) -> bool:
@@ -118,24 +118,32 @@ def require_every_entry(tensor: Any, operation: Any) -> None:
         sources.require_distinct(tensor, operation)
 
 
-class _ValuesOfGraph(Tensor):
-    """In torch_sparse a graph comes after its values in autograd, and here before them. So what
-    programs ask of the gradient of the values goes to the graph."""
+class _ValuesOfLeaf(Tensor):
+    """In torch_sparse the values are the leaf, so what programs ask of their gradient goes to the
+    graph."""
 
     _graph: Any
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
         if func is torch.autograd.grad:
             return _gradients(*args, **kwargs)
-        if func in (Tensor.backward, torch.autograd.backward) or any(t is not cls for t in types):
-            args, kwargs = tree_map_only(cls, _plain, (args, kwargs))  # Dispatch has to stay on.
-            return func(*args, **(kwargs or {}))
+        if is_backward := func in (Tensor.backward, torch.autograd.backward):
+            kwargs["inputs"] = tree_map_only(cls, lambda each: each._graph, kwargs.get("inputs"))
+        if is_backward or any(kind is not cls for kind in types):  # Dispatch has to stay on.
+            args, kwargs = tree_map_only(cls, _plain, (args, kwargs))
+            return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
 
-    def retain_grad(self) -> None:
-        self._graph.retain_grad()
+    @property
+    def data(self) -> Tensor:
+        return _plain(self).data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self._graph.data = self._graph.with_values(values.detach())
 
     def register_hook(self, hook: Any) -> Any:
         def on_matrix(gradient: Any) -> Any:
@@ -146,11 +154,8 @@ class _ValuesOfGraph(Tensor):
 
     @property
     def grad(self) -> Tensor | None:
-        graph, base = self._graph, self._base
-        is_kept = graph.is_leaf or graph.retains_grad
-        if not is_kept and base is not None and base.is_leaf and base.is_set_to(self):
-            return base.grad  # type: ignore[no-any-return]  # The graph was made around these.
-        return None if graph.grad is None else graph.grad.values()  # type: ignore[no-any-return]
+        gradient = self._graph.grad
+        return None if gradient is None else gradient.values()  # type: ignore[no-any-return]
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
@@ -166,10 +171,13 @@ def _plain(values: Tensor) -> Tensor:
 
 
 def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | None, ...]:
-    outputs, options = tree_map_only(_ValuesOfGraph, _plain, (outputs, options))
-    leaves = [each._graph if isinstance(each, _ValuesOfGraph) else each for each in inputs]
+    outputs, options = tree_map_only(_ValuesOfLeaf, _plain, (outputs, options))
+    leaves = [each._graph if isinstance(each, _ValuesOfLeaf) else each for each in inputs]
     found = torch.autograd.grad(outputs, leaves, **options)
+    batch = [-1] if options.get("is_grads_batched") else []
     return tuple(
-        gradient if leaf is each or gradient is None else gradient.values()
+        gradient
+        if leaf is each or gradient is None
+        else gradient.values().view(*batch, *each.shape)
         for gradient, leaf, each in zip(found, leaves, inputs, strict=True)
     )

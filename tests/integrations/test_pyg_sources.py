@@ -446,3 +446,40 @@ def test_data_neither_drops_weights_nor_leaves_a_graph_uncut():
     for cut in (data.subgraph, data.edge_subgraph, lambda at: typed(graph).subgraph({"a": at})):
         with pytest.raises(NotImplementedError, match="Cut the data first"):
             cut(some)
+
+
+class OnlyFused(pyg.MessagePassing):
+    def forward(self, x, adj_t):
+        return self.propagate(adj_t, x=x)
+
+    def message_and_aggregate(self, adj_t, x):
+        return 2 * utils.spmm(adj_t, x)
+
+
+class Attends(pyg.MessagePassing):
+    def forward(self, x, adj_t, x0):
+        return x0 + self.propagate(adj_t, x=x, alpha=self.edge_updater(adj_t, x=x))
+
+    def edge_update(self, x_i, x_j):
+        return (x_i * x_j).sum(1, keepdim=True)
+
+    def message(self, x_j, alpha):
+        return alpha * x_j
+
+
+class Masks(Weighted):
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=x, norm=self.norm)
+
+
+@pytest.mark.parametrize("matrix", [DIRECTED, ring().float()], ids=["directed", "ring"])
+def test_layers_of_a_user_on_an_unsorted_edge_index(matrix):
+    indices, x = matrix.nonzero().T.flip(1), X[: len(matrix)]
+    bare, fused, masks = from_edges(indices, len(x)), OnlyFused(node_dim=0), Masks()
+    fused.register_propagate_forward_hook(lambda *arguments: None)
+    for graph in (bare, bare.with_values(matrix[matrix != 0])):
+        assert_close(fused(x, graph), 2 * graph.to_dense() @ x)
+        assert_close(Attends()(x, graph, x), Attends()(x, indices.flip(0), x))
+    masks.norm = torch.nn.Parameter(torch.rand(bare.nnz()))
+    with pytest.raises(NotImplementedError, match="not in the order of the EdgeIndex"):
+        masks(x, bare)
