@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_map_only
 
 from sparsemod._ops.autograd import check_graph, for_autograd, for_python, pattern_of
 from sparsemod._patches import patch
@@ -22,6 +23,7 @@ from sparsemod._tensor.changes import RECOMPUTING, clock
 from sparsemod._tensor.handlers import instances
 from sparsemod._tensor.sparse import describe, is_plain, note_in_graph, pattern_at, wrap
 from sparsemod._torch_sparse.sources import Source
+from sparsemod._torch_sparse.storage import ValuesOfLeaf
 
 _CONTEXT = "torch.autograd.function:BackwardCFunction"
 _FRAME = "torch.utils.checkpoint:_CheckpointFrame"
@@ -200,9 +202,14 @@ def save_inputs(original: Callable[..., None], frame: Any, *args: Any, **kwargs:
 
 def run_backward(original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
     """Does for `backward(inputs=...)` what its handler does on later versions."""
+    args, kwargs = tree_map_only(ValuesOfLeaf, lambda each: each._graph, (args, kwargs))
     check_graph(outputs, instances(Sparse, (args, kwargs)))
     return original(outputs, *args, **kwargs)
 
 
+def _has_sparse_inputs(arguments: Sequence[Any]) -> bool:
+    return bool(instances(Sparse | ValuesOfLeaf, arguments))  # type: ignore[arg-type]
+
+
 if _IS_OLD:
-    feature.wrap("torch.autograd:_engine_run_backward")(run_backward)
+    feature.wrap("torch.autograd:_engine_run_backward", _has_sparse_inputs)(run_backward)

@@ -59,7 +59,7 @@ class Storage:
             return values
         if tensor._source is not None and tensor.requires_grad and tensor.is_leaf:
             if not torch._C._are_functorch_transforms_active():
-                values.__class__, vars(values)["_graph"] = _ValuesOfLeaf, tensor
+                values.__class__, vars(values)["_graph"] = ValuesOfLeaf, tensor
         return values
 
     def has_value(self) -> bool:
@@ -118,7 +118,7 @@ def require_every_entry(tensor: Any, operation: Any) -> None:
         sources.require_distinct(tensor, operation)
 
 
-class _ValuesOfLeaf(Tensor):
+class ValuesOfLeaf(Tensor):
     """In torch_sparse the values are the leaf, so what programs ask of their gradient goes to the
     graph."""
 
@@ -171,8 +171,8 @@ def _plain(values: Tensor) -> Tensor:
 
 
 def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | None, ...]:
-    outputs, options = tree_map_only(_ValuesOfLeaf, _plain, (outputs, options))
-    leaves = [each._graph if isinstance(each, _ValuesOfLeaf) else each for each in inputs]
+    outputs, options = tree_map_only(ValuesOfLeaf, _plain, (outputs, options))
+    leaves = [each._graph if isinstance(each, ValuesOfLeaf) else each for each in inputs]
     found = torch.autograd.grad(outputs, leaves, **options)
     batch = [-1] if options.get("is_grads_batched") else []
     return tuple(
