@@ -55,6 +55,7 @@ def ways(matrix: Sparse, trained: Sparse, tokens: int) -> dict[str, Callable[[],
     }
     if tokens <= MOST_FEW_TOKENS:
         calls["few_tokens"] = on_bitmap("few_tokens", False)
+        calls["few_tokens_transposed"] = on_bitmap("few_tokens", True)
     return calls
 
 

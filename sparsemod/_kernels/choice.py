@@ -72,5 +72,5 @@ def _on_cpu(pattern: Pattern, x: Tensor, extent: Extent, transpose: bool, dots: 
     if pattern.shape[not transpose] <= MOST_TILED_TERMS:
         steps[TILES] = [table.tiles_transposed if transpose else table.tiles]
     if 1 in extent:
-        steps[FEW_TOKENS] = [table.few_tokens]
+        steps[FEW_TOKENS] = [table.few_tokens_transposed if transpose else table.few_tokens]
     return min(steps, key=lambda way: sum(cost.of(density, tokens) for cost in steps[way]))

@@ -27,7 +27,7 @@ from sparsemod._pattern import Pattern
 from sparsemod._pattern.caches import is_warm_up
 
 _SPARSEST_ON_ACCELERATOR = 0.01  # A guess, and the scratch is then at most 100 times the values.
-_IN_CACHE, _IN_MEMORY = 0.1, 0.7  # Nanoseconds to unfold a number: to a tile, and as a whole.
+_IN_CACHE, _IN_MEMORY = 3.7, 26  # Unfolding a number to a tile, and as a whole, in a sweep's terms.
 _PORTABLE_SWEEP = 2.3  # Beside a native one.
 
 
@@ -104,8 +104,9 @@ def _quickest(weight: Pattern, windows: Windows, batch: Tensor, roles: Sequence[
         return dense if weight.nnz >= _SPARSEST_ON_ACCELERATOR * whole else patches
     matrix, table = as_matrix(weight, windows.groups), costs.current()
     density, tokens = weight.nnz / whole, len(batch) * math.prod(windows.counts(weight.shape))
-    # For each position of the weight, as costs are: the numbers that x unfolds to, and y has.
-    unfolded, results = tokens * windows.groups / outputs, tokens * outputs / whole
+    # For each position of the weight: a term for each number that x unfolds to, and that y has.
+    terms = tokens * table.sweep.entry_and_token
+    unfolded, results = terms * windows.groups / outputs, terms * outputs / whole
     sweep = table.sweep_for_gradients if len(roles) > 1 else table.sweep
     per_entry = sweep.of(density, tokens)
     times = {dense: len(roles) * table.dense.of(density, tokens)}

@@ -26,6 +26,7 @@ class Costs(NamedTuple):
     one_token: Cost  # From a bitmap.
     matvec: Cost  # The same from its columns.
     few_tokens: Cost
+    few_tokens_transposed: Cost
     tiles: Cost
     tiles_transposed: Cost
     sweep: Cost
@@ -41,6 +42,7 @@ _AVX2 = Costs(
     one_token=Cost(0.089, 0.049),
     matvec=Cost(0.00072, 0.31),
     few_tokens=Cost(0.017, 0.0, 0.021, 0.0071),
+    few_tokens_transposed=Cost(0.017, 0.0, 0.021, 0.0071),  # Taken to be the same.
     tiles=Cost(0.049, 0.65, 0.00026, 0.011),
     tiles_transposed=Cost(0.058, 0.57, 0.00024, 0.024),
     sweep=Cost(0.0, 0.55, 0.0, 0.027),
@@ -50,24 +52,26 @@ _AVX2 = Costs(
     transposing=Cost(0.0, 6.8, 0, 0),
 )
 
-# On an Intel Xeon (Ice Lake). Those for tiles and `matvec` are cautious estimates.
+# On an AMD EPYC (Zen 5). There MKL takes 0.01 for each position and token of `dense`. The figure
+# here is oneDNN's, which convolutions get, and which stands for MKL on Intel's processors too.
 _AVX512 = Costs(
-    dense=Cost(0.45, 0, 0.009),
-    one_token=Cost(0.055),
-    matvec=Cost(0, 0.45),
-    few_tokens=Cost(0.04, 0, 0.015),
-    tiles=Cost(0.05, 0.5, 0.0006, 0.014),
-    tiles_transposed=Cost(0.05, 0.5, 0.0002, 0.026),
-    sweep=Cost(0, 0.5, 0, 0.026),
-    sweep_transposed=Cost(0, 4, 0, 0.026),
-    sweep_for_gradients=Cost(0, 4, 0, 0.044),
-    decoding=Cost(0, 0.7),
-    transposing=Cost(0, 6),
+    dense=Cost(0.46, 0.011, 0.0043),
+    one_token=Cost(0.02, 0.0062),
+    matvec=Cost(0.0033, 0.11),
+    few_tokens=Cost(0.0094, 0.0022, 0.006, 0.0013),
+    few_tokens_transposed=Cost(0.0063, 0.021, 0.012, 0.00016),
+    tiles=Cost(0.03, 0.35, 0.00035, 0.0023),
+    tiles_transposed=Cost(0.048, 0.23, 0.00026, 0.0075),
+    sweep=Cost(0.00074, 0.42, 0.0, 0.011),
+    sweep_transposed=Cost(0.022, 0.28, 0.0, 0.013),
+    sweep_for_gradients=Cost(0.042, 1.2, 0.0, 0.018),
+    decoding=Cost(0.033, 0.27),
+    transposing=Cost(0.22, 0.93),
 )
 
 
 def _expanding_slower(factor: int) -> Costs:
-    ways = {name: getattr(_AVX2, name) for name in ("one_token", "few_tokens")}
+    ways = {name: cost for name, cost in _AVX2._asdict().items() if "token" in name}
     return _AVX2._replace(**{name: Cost(*(factor * term for term in ways[name])) for name in ways})
 
 
