@@ -63,6 +63,18 @@ def test_any_end_of_a_row_and_of_the_values(extra, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATING)
+@pytest.mark.parametrize("shape", [(5, 9001), (9001, 13), (233, 150)])
+def test_any_batch_that_fills_a_part_of_a_vector(shape, dtype):
+    pattern = bitmap(torch.rand(shape) < 0.9)
+    values = torch.randint(1, 4, (pattern.nnz,)).to(dtype)
+    for tokens in range(2, 18):
+        x = torch.randint(-3, 4, (tokens, shape[1])).to(dtype)
+        expected = (x.double() @ dense(pattern, values.double()).T).to(dtype)
+        kind = pattern, (dtype, dtype), (tokens, 1), False, [*expected.shape]
+        assert torch.equal(sweeps.prepared_on_bitmap("tiles", *kind)(values, x), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATING)
 @pytest.mark.parametrize("transpose", [False, True])
 @pytest.mark.parametrize("shape", [(2300, 150), (150, 2300)])
 def test_tiles_in_several_shares_and_blocks(shape, transpose, dtype):

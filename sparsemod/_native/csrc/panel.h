@@ -25,12 +25,37 @@ struct Panel {
   int64_t width() const { return items.size() * columns.size(); }
 };
 
+// `transpose` in parts of squares, for a side that is shorter than a vector.
+template <class From, class To>
+void transpose_narrow(const From* from, int64_t from_stride, To* to, int64_t to_stride,
+                      int64_t rows, int64_t columns) {
+  for (int64_t i = 0; i < rows; i += kLanes) {
+    for (int64_t j = 0; j < columns; j += kLanes) {
+      const int height = std::min<int64_t>(kLanes, rows - i);
+      const int width = std::min<int64_t>(kLanes, columns - j);
+      const Prefix across(width), down(height);
+      Vec square[kLanes];
+      UNROLL for (int k = 0; k < kLanes; ++k) {
+        square[k] = k < height ? across.load(from + (i + k) * from_stride + j) : Vec{};
+      }
+      transpose(square);
+      UNROLL for (int k = 0; k < kLanes; ++k) {
+        if (k < width) down.store(to + (j + k) * to_stride + i, square[k]);
+      }
+    }
+  }
+}
+
 // to[j][i] = from[i][j] for i < rows and j < columns. Squares at the edges overlap their
 // neighbours. The inner loop follows the side with the longer stride, which is not in the cache.
 template <class From, class To>
 void transpose(const From* from, int64_t from_stride, To* to, int64_t to_stride, int64_t rows,
                int64_t columns) {
   const bool has_squares = rows >= kLanes && columns >= kLanes;
+  // Only AVX-512 stores a part of a vector as quickly as a whole one.
+  if (kVectorBytes == 64 && !has_squares && std::min(rows, columns) >= 4) {
+    return transpose_narrow(from, from_stride, to, to_stride, rows, columns);
+  }
   const int64_t step = has_squares ? kLanes : 1;
   const auto copy = [&](int64_t i, int64_t j) ALWAYS {
     if (!has_squares) return void(to[j * to_stride + i] = from[i * from_stride + j]);

@@ -284,11 +284,9 @@ INLINE void trade_runs(Vec (&rows)[kLanes]) {
 
 // The transpose of a square of kLanes x kLanes numbers. Shuffles are cheapest within 16 bytes, so
 // squares of that width are transposed first, by perfect shuffles, and then moved as wholes.
-template <class From>
-INLINE void load_transposed(const From* from, int64_t from_stride, Vec (&rows)[kLanes]) {
+INLINE void transpose(Vec (&rows)[kLanes]) {
   constexpr int kRun = 16 / sizeof(Real);
   Vec zipped[kLanes];
-  UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
   UNROLL for (int span = 1; span < kRun; span *= 2) {
     UNROLL for (int i = 0; i < kLanes; i += 2) {
       const int first = i / kRun * kRun + i % kRun / 2;
@@ -298,6 +296,12 @@ INLINE void load_transposed(const From* from, int64_t from_stride, Vec (&rows)[k
     UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
   trade_runs<kRun>(rows);
+}
+
+template <class From>
+INLINE void load_transposed(const From* from, int64_t from_stride, Vec (&rows)[kLanes]) {
+  UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
+  transpose(rows);
 }
 
 }  // namespace sparsemod::TYPED
