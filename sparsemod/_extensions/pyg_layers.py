@@ -343,12 +343,14 @@ def _prefers_list(layer: Any, graph: Sparse, own: list[str]) -> bool:
     kind = type(layer)
     if _defined_by(kind.message) == "MessagePassing":  # It has only the fused step.
         return False
+    if lacks_values(graph):
+        return True
     dropped = [key for key in own if key not in layer._fused_user_args]
     is_stock = _defined_by(kind.message_and_aggregate)
-    if lacks_values(graph) or is_stock or "edge_weight" in layer._user_args:
-        return bool(lacks_values(graph) or dropped or not _fuses_alike(layer))
-    for key in dropped:
-        raise beside(kind.__name__, key)
+    if is_stock or "edge_weight" in layer._user_args:
+        return bool(dropped) or not _fuses_alike(layer)
+    if dropped:
+        raise beside(kind.__name__, dropped[0])
     return False
 
 
